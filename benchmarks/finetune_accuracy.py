@@ -9,11 +9,10 @@ set to grey, which hides hair and collars. The CCTV gallery is enrolled by OLD_M
 import argparse
 from pathlib import Path
 
-import rich
 import torch
 
 from darface_plugin.evaluation.gallery import GallerySet, evaluate_gallery
-from darface_plugin.evaluation.report import Report, table
+from darface_plugin.evaluation.report import Report, create_console, table
 from darface_plugin.models import load_model
 
 ELLIPSE_CENTRE = (56, 68)
@@ -61,7 +60,8 @@ def main():
         for model in models:
             report.extend(evaluate_gallery(wrap(model), faces, model=model.path.stem, enrolled=enrolled))
         report.add_differences()
-        rich.print(table([{**row, "protocol": condition} for row in report.rows if row["metric"] == metric]))
+        rows = [{**row, "protocol": condition} for row in report.rows if row["metric"] == metric]
+        create_console().print(table(rows))
 
 
 if __name__ == "__main__":

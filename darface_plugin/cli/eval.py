@@ -43,6 +43,12 @@ def evaluate(
         Optional[Path],
         typer.Option(metavar="FILE", help="The model that embeds the gallery.", show_default="each MODEL"),
     ] = None,
+    fpir: Annotated[
+        Optional[float],
+        typer.Option(
+            metavar="RATE", help="The fraction of non-enrolled probes that a lookup may accept.", show_default="0.01"
+        ),
+    ] = None,
     tracks: Annotated[
         Optional[Path], typer.Option(metavar="DIR", help="Video tracks from darface align. Needs no labels.")
     ] = None,
@@ -89,6 +95,8 @@ def evaluate(
         raise make_input_error("--fuse", "--gallery or --tracks with it", "neither", "Omit --fuse.")
     if errors and not gallery:
         raise make_input_error("--errors", "--gallery and --probes with it", "neither", "Omit --errors.")
+    if fpir is not None and not gallery:
+        raise make_input_error("--fpir", "--gallery and --probes with it", "neither", "Omit --fpir.")
     sides = parse_sides(downsample)
     model_paths = [*models, gallery_model] if gallery_model else models
     preprocessing_options = parse_preprocessing_per_model(model_paths, mean, std, channels, bgr)
@@ -99,6 +107,7 @@ def evaluate(
     from darface_plugin.evaluation.gallery import GallerySet, evaluate_gallery
     from darface_plugin.evaluation.ijb import evaluate_ijb
     from darface_plugin.evaluation.ijb_meta import IJB
+    from darface_plugin.evaluation.lookup import DEFAULT_FPIR, FPIR_VALIDATOR
     from darface_plugin.evaluation.pairs import check_pairs, evaluate_pairs
     from darface_plugin.evaluation.tinyface import TinyFace, evaluate_tinyface
     from darface_plugin.evaluation.track_set import TrackSet
@@ -119,6 +128,8 @@ def evaluate(
 
     # Every input and output is validated before the first image is embedded.
     name_downsample_conditions(sides or ())
+    target_fpir = DEFAULT_FPIR if fpir is None else fpir
+    FPIR_VALIDATOR.check("--fpir", target_fpir, "Write 0.01 for 1%.")
     footage_records = get_footage_records(loaded_models.values())
     for labelled_directory in filter(None, (gallery, probes, folder)):
         check_no_training_faces(labelled_directory, footage_records)
@@ -161,6 +172,7 @@ def evaluate(
                 model=model,
                 enrolled=enrolled,
                 fuse=fuse,
+                fpir=target_fpir,
                 errors_directory=error_directories.get(model),
                 intervals=intervals,
                 progress=progress,
@@ -220,10 +232,7 @@ def _prepare_image_directory(option: str, directory: Path, input_directories: li
 
 def _run_protocols(protocols: list[Protocol], embedders: "dict[str, Embed]", json_path: Optional[Path]) -> "Report":
     """Evaluate every model on every protocol. The results so far are printed and saved even if a model fails."""
-    from rich.console import Console
-    from rich.text import Text
-
-    from darface_plugin.evaluation.report import Report, table, write_json
+    from darface_plugin.evaluation.report import Report, create_console, table, write_json
 
     report = Report()
     try:
@@ -231,12 +240,12 @@ def _run_protocols(protocols: list[Protocol], embedders: "dict[str, Embed]", jso
             for name, embed in embedders.items():
                 report.extend(evaluate_model(embed, model=name, progress=True))
     finally:
-        console = Console()
+        console = create_console()
         if report.rows:
             report.add_differences()
             console.print(table(report.rows))
         for note in report.notes:
-            console.print(Text(note))
+            console.print(note)
         if json_path and report.rows:
             write_json(report.rows, json_path)
             _print_output_path(json_path)

@@ -22,7 +22,7 @@ from darface_plugin.evaluation.identities import (
     get_identity_name,
     normalize_identity,
 )
-from darface_plugin.evaluation.lookup import LookupResult, score_gallery
+from darface_plugin.evaluation.lookup import DEFAULT_FPIR, FPIR_VALIDATOR, LookupResult, score_gallery
 from darface_plugin.evaluation.report import Report, Subject
 from darface_plugin.models.embedder import Embed
 
@@ -128,6 +128,7 @@ def evaluate_gallery(
     model: str,
     enrolled: np.ndarray | None = None,
     fuse: bool = False,
+    fpir: float = DEFAULT_FPIR,
     errors_directory: str | os.PathLike[str] | None = None,
     intervals: bool = True,
     progress: bool = False,
@@ -138,8 +139,9 @@ def evaluate_gallery(
         embed: The model.
         faces: The gallery and the probes.
         model: The model's name in the report.
-        enrolled: The result of `faces.enrol` for another model. By default `embed` also embeds the gallery.
+        enrolled: The result of `faces.embed_gallery` for another model. By default `embed` also embeds the gallery.
         fuse: Pool the images of each innermost probe directory into one probe.
+        fpir: The fraction of non-enrolled probes that the recommended lookup threshold may accept.
         errors_directory: Write each probe's best match, and contact sheets of the worst errors, to this directory.
         intervals: Prepare the TAR intervals of `Report.add_differences`, which takes another pass over the scores.
         progress: Report progress on standard error.
@@ -148,8 +150,9 @@ def evaluate_gallery(
         Rank-k, mAP, TAR at FAR, TPIR at FPIR, the recommended lookup threshold and any failure-to-acquire rate.
 
     Raises:
-        DArFaceError: If `enrolled` has another embedding size, or an image or embedding is invalid.
+        DArFaceError: If `enrolled` has another embedding size, or `fpir`, an image or an embedding is invalid.
     """
+    FPIR_VALIDATOR.check("fpir", fpir, "Write 0.01 for 1%.")
     gallery = faces.embed_gallery(embed, f"{model}, gallery", progress) if enrolled is None else enrolled
     image_count = len(faces.probe_labels)
     probes = embed_images(embed, faces.probes, image_count, title=f"{model}, probes", progress=progress).vectors
@@ -174,7 +177,7 @@ def evaluate_gallery(
         failed_probes = [failures_by_directory[name] for name in sorted(failures_by_directory.keys() - directories)]
 
     subject = Subject(model, "gallery", condition)
-    result = score_gallery(subject, probes, gallery, probe_labels, faces.gallery_labels, intervals=intervals)
+    result = score_gallery(subject, probes, gallery, probe_labels, faces.gallery_labels, fpir=fpir, intervals=intervals)
     report = Report()
     report.add_note(_describe_counts(faces.gallery_labels, probe_labels))
     if fuse:

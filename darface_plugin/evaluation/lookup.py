@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from darface_plugin._utils.validators import NumberValidator, Validator
 from darface_plugin.evaluation.identification import GallerySearch
 from darface_plugin.evaluation.intervals import compute_pair_shares, compute_probe_shares
 from darface_plugin.evaluation.report import TPIR_AT_FPIR, PairIdentities, Report, Subject, get_resolved_fars
 from darface_plugin.evaluation.scores import TIE_TOLERANCE, iterate_impostor_blocks
 from darface_plugin.evaluation.verification import COSINE_GRID, Roc, compute_roc
 
-TARGET_FPIR = 0.01
+DEFAULT_FPIR = 0.01
+FPIR_VALIDATOR = Validator(
+    "a fraction above 0 and below 1", lambda value: NumberValidator(0, 1).accepts(value) and 0 < value < 1
+)
 
 
 class LookupThreshold(NamedTuple):
@@ -39,11 +44,13 @@ def score_gallery(
     probe_labels: np.ndarray,
     gallery_labels: np.ndarray,
     *,
+    fpir: float = DEFAULT_FPIR,
     intervals: bool = True,
 ) -> LookupResult:
     """Compute rank-k, mAP, TAR at FAR, TPIR at FPIR if there are non-mated probes, and the lookup threshold.
 
-    Labels are integers from 0. `intervals` takes a second pass over the scores, for the intervals of the TARs.
+    Labels are integers from 0. `fpir` is the target of the lookup threshold. `intervals` takes a second pass over the
+    scores, for the intervals of the TARs.
     """
     search = GallerySearch(probes, gallery, probe_labels, gallery_labels)
     roc = compute_roc(search.genuine_scores, search.scan_impostors())
@@ -74,46 +81,68 @@ def score_gallery(
         )
         report.add_resolution_note(subject, len(nonmated_scores), "non-enrolled probes", "an FPIR")
 
-    threshold = choose_lookup_threshold(search.best_impostor_scores, nonmated_scores)
+    threshold = choose_lookup_threshold(search, probe_labels, gallery_labels, fpir)
     tpir = float(np.mean(identified_scores >= threshold.cosine))
     report.add_row(subject, "lookup_tpir", tpir, {"threshold": threshold.cosine, "fpir": 100 * threshold.fpir})
-    report.add_note(_describe_threshold(subject, threshold, roc, search.best_impostor_scores))
+    report.add_note(_describe_threshold(subject, threshold, fpir, roc, search.best_impostor_scores))
     return LookupResult(report, search, threshold)
 
 
-def choose_lookup_threshold(best_impostor_scores: np.ndarray, nonmated_scores: np.ndarray) -> LookupThreshold:
-    """Choose the threshold whose expected FPIR on new probes is TARGET_FPIR, or the lowest FPIR that can be resolved.
+def choose_lookup_threshold(
+    search: GallerySearch, probe_labels: np.ndarray, gallery_labels: np.ndarray, target_fpir: float
+) -> LookupThreshold:
+    """Choose the lowest threshold whose cross-validated FPIR is at most `target_fpir`, or else the strictest one.
 
-    Every probe serves as a search for a non-enrolled identity, because its best impostor score is what it would get
-    if its own identity were not in the gallery. A new score exceeds the k-th highest of n scores with probability
-    k / (n + 1).
-
-    Args:
-        best_impostor_scores: The best impostor score of every probe.
-        nonmated_scores: The subset for probes that are not enrolled. The threshold also meets the FPIR on these alone.
+    A candidate threshold lies just above the k-th highest of the probes' best impostor scores. Its FPIR is not k / n:
+    an enrolled probe has one identity fewer to match than a non-enrolled one, and the scores of one identity are
+    correlated. So each identity in turn is removed from the probes and the gallery, and its probes are tested against
+    the k-th highest remaining score.
 
     Returns:
-        The threshold, to 0.0001, and its expected FPIR.
+        The threshold, to 0.0001, and its expected FPIR: `target_fpir`, or more if the probes are too few for that.
+        The non-enrolled probes alone also meet `target_fpir`.
     """
-    search_count = len(best_impostor_scores)
-    rank = max(1, math.floor(TARGET_FPIR * (search_count + 1)))
-    fpir = rank / (search_count + 1)
-    highest_rejected = np.sort(best_impostor_scores)[-rank]
+    scores = search.best_impostor_scores
+    ranks = _compute_held_out_ranks(scores, probe_labels, gallery_labels[search.best_impostor_indices])
+    # With K identities in the sample, a new one is one of K + 1 exchangeable identities.
+    identity_count = len(np.unique(probe_labels))
+    fpirs = np.bincount(ranks).cumsum()[1:] / len(scores) * identity_count / (identity_count + 1)
+    rank = max(1, int(np.searchsorted(fpirs, target_fpir * (1 + 1e-12), "right")))
+
+    highest_rejected = np.sort(scores)[-rank]
+    nonmated_scores = np.delete(scores, search.mated_probes)
     if len(nonmated_scores):
-        allowed_count = math.floor(fpir * len(nonmated_scores))
+        allowed_count = math.floor(target_fpir * len(nonmated_scores))
         highest_rejected = max(highest_rejected, np.sort(nonmated_scores)[-allowed_count - 1])
     cosine = COSINE_GRID[np.searchsorted(COSINE_GRID, highest_rejected + TIE_TOLERANCE, "right")]
-    return LookupThreshold(float(cosine), fpir)
+    return LookupThreshold(float(cosine), max(target_fpir, round(float(fpirs[0]), 12)))
+
+
+def _compute_held_out_ranks(scores: np.ndarray, probe_labels: np.ndarray, match_labels: np.ndarray) -> np.ndarray:
+    """Return the rank, from 1, of each score among those whose probe and match are both of other identities."""
+    order = np.argsort(-scores, kind="stable")
+    ranks = np.empty(len(scores), np.int64)
+    higher_counts: Counter[int] = Counter()
+    for position, labels in enumerate(zip(probe_labels[order].tolist(), match_labels[order].tolist())):
+        ranks[order[position]] = 1 + position - higher_counts[labels[0]]
+        higher_counts.update(labels)
+    return ranks
 
 
 def _describe_threshold(
-    subject: Subject, threshold: LookupThreshold, roc: Roc, best_impostor_scores: np.ndarray
+    subject: Subject, threshold: LookupThreshold, target_fpir: float, roc: Roc, best_impostor_scores: np.ndarray
 ) -> str:
     """Return the recommendation, with the FPIR that the 1:1 threshold at the same nominal rate would have."""
-    verification_fpir = np.mean(best_impostor_scores >= roc.get_threshold(TARGET_FPIR) - TIE_TOLERANCE)
+    threshold_text = f"lookup threshold for {subject.model} is cos {threshold.cosine:.4f} (lookup_tpir)"
+    fpir_text = f"Expect it to accept up to {100 * threshold.fpir:.3g}% of non-enrolled probes against this gallery"
+    target_text = f"{100 * target_fpir:g}%"
+    if threshold.fpir > target_fpir:
+        return (
+            f"gallery: these probes are too few for an FPIR of {target_text}. The strictest measurable "
+            f"{threshold_text}. {fpir_text}. Add probes of non-enrolled people before you deploy it."
+        )
+    verification_fpir = np.mean(best_impostor_scores >= roc.get_threshold(target_fpir) - TIE_TOLERANCE)
     return (
-        f"gallery: the recommended lookup threshold for {subject.model} is cos {threshold.cosine:.4f} (lookup_tpir). "
-        f"Expect it to accept {threshold.fpir:.1%} of non-enrolled probes against this gallery. "
-        f"The tar@far thresholds are for 1:1 verification: at a FAR of {TARGET_FPIR:.0%}, a lookup would accept "
-        f"{verification_fpir:.0%}."
+        f"gallery: the recommended {threshold_text}. {fpir_text}. The tar@far thresholds are for 1:1 verification: "
+        f"at a FAR of {target_text}, a lookup would accept {verification_fpir:.1%} or more."
     )

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -31,6 +32,7 @@ TPIR_AT_FPIR = "tpir@fpir"
 ROC_POINT_COUNT = 200
 BELOW_EVERY_COSINE = -2.0
 PROTOCOLS_WITH_PRINTED_THRESHOLDS = ("gallery", "tracks")
+REDIRECTED_WIDTH = 100_000
 
 Row = dict[str, Any]
 """One result: `model`, `protocol`, `condition`, `metric` and `value` in percent. docs/evaluation.md lists the rest."""
@@ -202,6 +204,14 @@ def get_resolved_fars(impostor_count: int) -> dict[str, float]:
         The rates by name, such as `{"1e-1": 0.1}`.
     """
     return {name: far for name, far in FARS.items() if far >= 1 / impostor_count}
+
+
+def create_console() -> Console:
+    """Return a console that prints text literally. In a pipe or file it wraps no line, so no table cell is split."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = REDIRECTED_WIDTH
+    return console
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> Table:

@@ -1,6 +1,7 @@
 """The gallery protocol: metrics, identity names, pooling, the lookup threshold and acquisition failures."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from darface_plugin.data import read_image
 from darface_plugin.errors import DArFaceError
 from darface_plugin.evaluation.gallery import GallerySet, evaluate_gallery
-from darface_plugin.evaluation.lookup import choose_lookup_threshold, score_gallery
+from darface_plugin.evaluation.lookup import score_gallery
 from darface_plugin.evaluation.report import Subject
 from darface_plugin.models.small import SmallNet
 from tests.evaluation import sets
@@ -72,30 +73,63 @@ def test_metrics_match_brute_force(seed, images_per_identity):
     assert lookup["value"] == pytest.approx(100 * np.mean(identified_scores >= lookup["threshold"]))
 
 
-@pytest.mark.parametrize(("probe_count", "expected_fpir"), [(30, 1 / 31), (299, 0.01)])
-def test_lookup_threshold_has_its_stated_fpir_on_new_nonenrolled_probes(probe_count, expected_fpir):
+def measure_lookup_fpirs(gallery_size, probes_per_identity, nonenrolled_count=0, **options):
+    """Return the mean stated FPIR, and the mean FPIR of held-out identities. One identity's probes are correlated."""
     rng = np.random.default_rng(0)
-    gallery_labels = np.arange(30)
-    probe_labels = np.arange(probe_count) % 30  # Every probe is enrolled, so there is no TPIR row to read it from.
-    lookup_fpirs = []
-    verification_fpirs = []
-    for _ in range(60):
-        gallery = rng.normal(size=(30, 64))
-        result = score_gallery(SUBJECT, rng.normal(gallery[probe_labels]), gallery, probe_labels, gallery_labels)
-        rows = get_rows_by_metric(result.report)
-        new_scores = sets.compute_cosines(rng.normal(size=(500, 64)), gallery).max(1)
-        lookup_fpirs.append(np.mean(new_scores >= rows["lookup_tpir"]["threshold"]))
-        verification_fpirs.append(np.mean(new_scores >= rows["tar@far=1e-2"]["threshold"]))
-    assert rows["lookup_tpir"]["fpir"] == pytest.approx(100 * expected_fpir)
-    assert np.mean(lookup_fpirs) == pytest.approx(expected_fpir, rel=0.3)
-    assert np.mean(verification_fpirs) > 0.2
-    assert f"lookup threshold for m is cos {rows['lookup_tpir']['threshold']:.4f}" in result.report.notes[-1]
+    gallery_labels = np.arange(gallery_size)
+    probe_labels = np.repeat(np.arange(gallery_size + nonenrolled_count), probes_per_identity)
+    fpirs = []
+    for _ in range(150):
+        centres = rng.normal(size=(gallery_size + nonenrolled_count, 32))
+        gallery = rng.normal(centres[gallery_labels], 0.5)
+        probes = rng.normal(centres[probe_labels], 0.7)
+        result = score_gallery(SUBJECT, probes, gallery, probe_labels, gallery_labels, intervals=False, **options)
+        row = get_rows_by_metric(result.report)["lookup_tpir"]
+        held_out_scores = sets.compute_cosines(rng.normal(size=(500, 32)), gallery).max(1)
+        fpirs.append((row["fpir"] / 100, np.mean(held_out_scores >= row["threshold"])))
+    return np.mean(fpirs, axis=0)
+
+
+@pytest.mark.parametrize(
+    ("gallery_size", "probes_per_identity", "min_ratio"), [(2, 4, 0.5), (2, 50, 0.3), (5, 4, 0.7), (20, 10, 0.6)]
+)
+def test_stated_fpir_covers_that_of_held_out_identities(gallery_size, probes_per_identity, min_ratio):
+    stated_fpir, actual_fpir = measure_lookup_fpirs(gallery_size, probes_per_identity)
+    assert min_ratio < actual_fpir / stated_fpir < 1.1
+
+
+@pytest.mark.parametrize(("gallery_size", "nonenrolled_count", "fpir"), [(2, 60, 0.05), (30, 0, 0.1), (100, 0, 0.01)])
+def test_lookup_threshold_meets_the_chosen_fpir(gallery_size, nonenrolled_count, fpir):
+    stated_fpir, actual_fpir = measure_lookup_fpirs(gallery_size, 4, nonenrolled_count, fpir=fpir)
+    assert stated_fpir == pytest.approx(fpir, rel=0.1)
+    assert 0.6 * fpir < actual_fpir < 1.1 * fpir
 
 
 def test_lookup_threshold_also_rejects_the_actual_nonenrolled_probes():
-    nonmated_scores = np.array([0.6, 0.7])
-    best_impostor_scores = np.concatenate([np.linspace(0, 0.3, 998), nonmated_scores])
-    assert choose_lookup_threshold(best_impostor_scores, nonmated_scores).cosine == pytest.approx(0.7001)
+    rng = np.random.default_rng(0)
+    gallery = np.eye(50)
+    probe_labels = np.append(np.arange(998) % 50, [50, 51])
+    lookalikes = gallery[:2] + 0.5 * gallery[2:4]
+    probes = np.concatenate([rng.normal(gallery[probe_labels[:998]], 0.05), lookalikes])
+    result = score_gallery(SUBJECT, probes, gallery, probe_labels, np.arange(50))
+    assert result.threshold.cosine == pytest.approx(1.25**-0.5, abs=1e-4)
+    assert f"recommended lookup threshold for m is cos {result.threshold.cosine:.4f}" in result.report.notes[-1]
+
+
+def test_fpir_option_sets_the_threshold_and_piped_cells_are_not_split(gallery_and_probes, tmp_path):
+    gallery, probes = gallery_and_probes
+    models = [tmp_path / f"a_model_with_a_long_name_{index}.pt" for index in range(3)]
+    for path in models:
+        torch.save(SmallNet().state_dict(), path)
+    arguments = ["eval", *models, "--gallery", gallery, "--probes", probes]
+    output = run_darface(*arguments)
+    assert "too few for an FPIR of 1%" in output
+    assert re.search(r"same model +tar@far=1e-2( +[\d.]+ at cos -?[\d.]+){3}", output)
+    assert re.search(" +".join(path.stem for path in models), output)
+    assert "accept up to 50% of" in run_darface(*arguments, "--fpir", 0.5)
+    for fpir in (0, 1, "nan"):
+        with pytest.raises(DArFaceError, match="--fpir: expected a fraction above 0 and below 1"):
+            run_darface(*arguments, "--fpir", fpir)
 
 
 def test_gallery_model_embeds_the_gallery_for_every_model(gallery_and_probes, tmp_path):

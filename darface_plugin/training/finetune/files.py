@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import asdict
 from pathlib import Path
 
-from rich.console import Console
 from torch import nn
 
 from darface_plugin._utils import distributed
 from darface_plugin.errors import DArFaceError, make_input_error
-from darface_plugin.evaluation.report import table
+from darface_plugin.evaluation.report import create_console, table
 from darface_plugin.method.normalization import Channels
 from darface_plugin.models.builders import make_host_builder
 from darface_plugin.models.formats import is_onnx
@@ -78,7 +77,7 @@ def finetune_file(
     check_output_path("--out", output_path, model_path, metadata, overwrite)
 
     device = distributed.get_device()
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = create_console()
     console.print(format_model_description(model_path, preprocessing, str(device), notes))
     footage = None
     if footage_directory:
@@ -89,10 +88,10 @@ def finetune_file(
     result = finetune(
         module, faces, footage=footage, aligned=aligned, device=device, **normalization._asdict(), **asdict(config)
     )
-    console.print(make_comparison_table(result.comparison), soft_wrap=False)
+    console.print(make_comparison_table(result.comparison))
     console.print(SIMULATION_NOTE)
     if result.comparison.tracks:
-        console.print(table(result.comparison.tracks.rows), soft_wrap=False)
+        console.print(table(result.comparison.tracks.rows))
         console.print("\n".join(result.comparison.tracks.notes))
     if result.comparison.harm:
         raise DArFaceError(
