@@ -14,12 +14,12 @@ from unittest import mock
 import torch
 from torch import nn
 
-from darface_plugin import DArFaceConfig, MarginHead
+from darface_plugin import AdversarialDeformer, MarginHead
 from darface_plugin._utils.host_directory import find_host, import_from_host
 from darface_plugin.heads.adapter import HeadAdapter
 from darface_plugin.host.compat.launcher import use_host_environment
 from darface_plugin.method import views
-from darface_plugin.speed.graphs import Replayer
+from darface_plugin.speed.augmenter import Augmenter
 
 HAS_CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_CUDA else "cpu")
@@ -90,22 +90,16 @@ def benchmark_heads(host):
 def benchmark_views():
     """Print the cost of `make_views` alone, with average pooling as the backbone and a trivial search direction."""
 
-    def compute_direction(embeddings, labels):
-        return embeddings
-
     network = nn.Sequential(nn.AvgPool2d(16), nn.Flatten())
-    make_views = partial(views.make_views, DArFaceConfig(), network)
+    head_loss = views.HeadLoss(lambda embeddings, _: embeddings, lambda embeddings, _: embeddings.sum(2))
+    deformer = AdversarialDeformer()
+    augmenter = partial(Augmenter(deformer, network, torch.as_tensor, head_loss), search=True, skip_images=False)
     print("\nWarps, their gradients, camera damage and quality augmentations")
     for batch_size in (32, 64, 128, 512):
         images = torch.rand(batch_size, 3, 112, 112, device=DEVICE) * 2 - 1
         labels = torch.arange(batch_size, device=DEVICE)
-        samples = views.sample_view_parameters(batch_size, torch.Generator(), DEVICE)
-        strength = torch.ones((), device=DEVICE)
-        if HAS_CUDA:
-            replayer = Replayer(make_views, compute_direction)
-            cost = measure_function(replayer, None, images, labels, samples, strength)
-        else:
-            cost = measure_function(make_views, compute_direction, images, labels, samples, strength)
+        samples = views.sample_view_parameters(deformer, batch_size, torch.Generator(), DEVICE)
+        cost = measure_function(augmenter, images, labels, samples, torch.ones((), device=DEVICE))
         print(f"batch {batch_size:<4} {cost.milliseconds:8.2f} ms", flush=True)
 
 

@@ -9,6 +9,13 @@ if TYPE_CHECKING:
     from darface_plugin.heads.margin_head import MarginHead as MarginHead
     from darface_plugin.method.camera import CameraDamage as CameraDamage
     from darface_plugin.method.config import DArFaceConfig as DArFaceConfig
+    from darface_plugin.method.deformations import Deformation as Deformation
+    from darface_plugin.method.deformations import GlobalWarp as GlobalWarp
+    from darface_plugin.method.deformations import LocalWarp as LocalWarp
+    from darface_plugin.method.deformations import PaperLocalWarp as PaperLocalWarp
+    from darface_plugin.method.deformations import ResolutionLoss as ResolutionLoss
+    from darface_plugin.method.deformations import SearchRange as SearchRange
+    from darface_plugin.method.deformations import Warp as Warp
     from darface_plugin.method.deformer import AdversarialDeformer as AdversarialDeformer
     from darface_plugin.method.losses import AnchorLoss as AnchorLoss
     from darface_plugin.method.losses import ContrastiveConsistencyLoss as ContrastiveConsistencyLoss
@@ -27,8 +34,15 @@ _MODULES = {
     "ContrastiveConsistencyLoss": "method.losses",
     "DArFace": "plugin.darface",
     "DArFaceConfig": "method.config",
+    "Deformation": "method.deformations",
+    "GlobalWarp": "method.deformations",
+    "LocalWarp": "method.deformations",
     "MarginHead": "heads.margin_head",
+    "PaperLocalWarp": "method.deformations",
     "QualityAugment": "method.quality",
+    "ResolutionLoss": "method.deformations",
+    "SearchRange": "method.deformations",
+    "Warp": "method.deformations",
 }
 __all__ = ["DArFaceError"]
 __all__ += list(_MODULES)

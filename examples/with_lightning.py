@@ -18,21 +18,23 @@ class Model(lightning.LightningModule):
         super().__init__()
         self.backbone = SmallNet()
         self.head = nn.Linear(128, 40)
+        self.lr = 0.02
 
     def setup(self, stage: str) -> None:
         # `setup` runs before a checkpoint is loaded, so a resumed run restores the curriculum.
         if stage == "fit":
             self.darface = DArFace.attach(self.backbone, self.head)
 
-    def on_train_end(self) -> None:
-        self.darface.detach()
+    def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self.darface.detach()
 
     def training_step(self, batch: tuple[Tensor, Tensor], index: int) -> Tensor:
         images, labels = self.darface.augment(*batch)
         return self.darface.finish(F.cross_entropy(self.head(self.backbone(images)), labels))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)
+        return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.9)
 
 
 def main(steps: int = 100) -> DArFace:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from numbers import Integral, Real
 from typing import Any
 
 from darface_plugin.errors import make_input_error
@@ -30,7 +31,7 @@ class NumberValidator(Validator):
     """Accepts a finite number from `low` to `high`, inclusive. Booleans are rejected."""
 
     def __init__(self, low: float = 0, high: float = math.inf, integer: bool = False) -> None:
-        number_types = int if integer else (int, float)
+        number_types = Integral if integer else Real
 
         def is_in_range(value: Any) -> bool:
             is_number = isinstance(value, number_types) and not isinstance(value, bool)
@@ -63,6 +64,13 @@ class IntervalValidator(Validator):
 
 BOOLEAN = Validator("True or False", lambda value: isinstance(value, int) and value in (0, 1))
 TEXT = Validator("a non-empty string", lambda value: isinstance(value, str) and bool(value))
+
+
+def convert_to_builtin(value: Any) -> Any:
+    """Convert NumPy scalars to Python's, and lists and arrays to tuples, which JSON and checkpoints can store."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(convert_to_builtin, value)) if isinstance(value, (list, tuple)) else value
 
 
 def check_label(subject: str, label: int, num_classes: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from darface_plugin.errors import make_input_error
-from darface_plugin.heads.direction import compute_cosine_direction, compute_linear_direction
+from darface_plugin.heads.direction import compute_cosine_loss, compute_linear_loss
 from darface_plugin.heads.margin_head import MarginHead
 from darface_plugin.heads.margins import AdaFace
 from darface_plugin.method.frozen import unwrap_module
@@ -89,14 +89,23 @@ class HeadAdapter:
 
     def compute_direction(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """Return the direction in which each image's loss increases, or NaN without centres. The head is not called."""
+        return self._compute_loss(embeddings, labels)[1]
+
+    def compare_candidates(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """Return the losses (K, N) of embeddings (K, N, D) with labels (N,), or NaN without centres."""
+        losses, _ = self._compute_loss(embeddings.flatten(0, 1), labels.repeat(len(embeddings)))
+        return losses.view(embeddings.shape[:2])
+
+    def _compute_loss(self, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         if type(self.head) is nn.Linear:
-            return compute_linear_direction(embeddings, labels, self.head)
+            return compute_linear_loss(embeddings, labels, self.head)
         centres = self.get_centres(embeddings.shape[1])
         if centres is None:
-            return torch.full_like(embeddings, torch.nan)
+            direction = torch.full_like(embeddings, torch.nan)
+            return direction[:, 0], direction
         scale = self._find_number(("s", "scale"), DEFAULT_SCALE)
         threshold = self._find_number(("interclass_filtering_threshold",), default=0)
-        return compute_cosine_direction(embeddings, labels, centres, self.class_start, scale, threshold)
+        return compute_cosine_loss(embeddings, labels, centres, self.class_start, scale, threshold)
 
     def _find_number(self, names: tuple[str, ...], default: float) -> float:
         """Return the first numeric attribute with one of `names` in the head or its submodules."""

@@ -13,17 +13,31 @@ from torch import Tensor, nn
 
 from darface_plugin.method.frozen import freeze_network
 from darface_plugin.method.outputs import iter_tensors, map_tensors
+from darface_plugin.method.search import SearchObjective
 
 SearchLoss = Callable[[Tensor, Tensor], Tensor]
 """Maps embeddings (N, D) and labels (N,) to the loss to increase, as a scalar or one value per image."""
 
 
-def compute_autograd_direction(head: nn.Module, search_loss: SearchLoss, embeddings: Tensor, labels: Tensor) -> Tensor:
-    """Return the gradient of `search_loss`, which may call `head`, with respect to `embeddings`."""
-    embeddings = embeddings.detach().requires_grad_()
-    with torch.enable_grad(), _preserve_state(head, embeddings.device), freeze_network(head):
-        loss = search_loss(embeddings, labels.clone())
-        return torch.autograd.grad(loss.sum(), embeddings)[0]
+class AutogradLoss:
+    """The two functions of a HeadLoss for a `search_loss` that may call `head`."""
+
+    def __init__(self, head: nn.Module, search_loss: SearchLoss) -> None:
+        self._head = head
+        self._search_loss = search_loss
+
+    def compute_direction(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        with self._open_objective(labels) as objective:
+            return objective.compute_direction(embeddings)
+
+    def compare_candidates(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        with self._open_objective(labels) as objective:
+            return objective.compare_candidates(embeddings)
+
+    @contextmanager
+    def _open_objective(self, labels: Tensor) -> Iterator[SearchObjective]:
+        with _preserve_state(self._head, labels.device), freeze_network(self._head):
+            yield SearchObjective(lambda embeddings: self._search_loss(embeddings, labels.clone()))
 
 
 def has_unit_norm(embeddings: Tensor) -> Tensor:

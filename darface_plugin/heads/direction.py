@@ -1,4 +1,4 @@
-"""The direction in which an embedding's margin loss increases, computed from the class centres alone."""
+"""An embedding's margin loss and the direction in which it increases, computed from the class centres alone."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ MAX_CHUNK_LOGIT_COUNT = 1 << 24  # 64 MB of logits at a time, for any number of 
 
 
 @torch.no_grad()
-def compute_cosine_direction(
+def compute_cosine_loss(
     embeddings: Tensor, labels: Tensor, centres: Tensor, class_start: int | None, scale: float, threshold: float
-) -> Tensor:
-    """Return, per image, a positive multiple of the gradient of logsumexp(s cos to other classes) - s cos to its own.
+) -> tuple[Tensor, Tensor]:
+    """Return, per image, logsumexp(s cos to other classes) - s cos to its own, and a positive multiple of its gradient.
 
     The host's ArcFace and CosFace gradients have exactly this direction for any margin, but they vanish for
     well-classified images, and this one does not. `threshold` is that of interclass filtering. With a `class_start`,
@@ -37,23 +37,27 @@ def compute_cosine_direction(
         column, is_local = locate_labels(labels, 0, len(centres))
         positive = F.normalize(centres[column.flatten()]) * is_local
         if class_start is not None:
-            rescale = (max_logit - all_reduce_max_(max_logit.clone())).exp()
+            global_max_logit = all_reduce_max_(max_logit.clone())
+            rescale = (max_logit - global_max_logit).exp()
+            max_logit = get_local_shard(global_max_logit)
             sums = all_reduce_sum_(torch.cat([negative_sum * rescale, weight_sum * rescale, positive], dim=1))
             width = embeddings.shape[1]
             negative_sum, weight_sum, positive = get_local_shard(sums).split([width, 1, width], dim=1)
 
         gradient = negative_sum / weight_sum - positive
-        return remove_radial_component(gradient, unit_embeddings)
+        losses = (max_logit + weight_sum.log()).flatten() - scale * (unit_embeddings * positive).sum(1)
+        return losses, remove_radial_component(gradient, unit_embeddings)
 
 
 @torch.no_grad()
-def compute_linear_direction(embeddings: Tensor, labels: Tensor, layer: nn.Linear) -> Tensor:
-    """Return the same direction for a linear classifier, whose logits are not cosines."""
+def compute_linear_loss(embeddings: Tensor, labels: Tensor, layer: nn.Linear) -> tuple[Tensor, Tensor]:
+    """Return the same for a linear classifier, whose logits are not cosines."""
     with disable_autocast(embeddings):
         weight = promote_to_float32(layer.weight)
         logits = embeddings.to(weight.dtype) @ weight.T + (0 if layer.bias is None else layer.bias)
-        negative_probabilities = logits.scatter_(1, labels[:, None], -torch.inf).softmax(1)
-        return negative_probabilities @ weight - weight[labels]
+        negative_logits = logits.scatter(1, labels[:, None], -torch.inf)
+        losses = negative_logits.logsumexp(1) - logits.gather(1, labels[:, None]).flatten()
+        return losses, negative_logits.softmax(1) @ weight - weight[labels]
 
 
 def remove_radial_component(gradient: Tensor, unit_embeddings: Tensor) -> Tensor:

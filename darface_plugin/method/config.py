@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from darface_plugin._utils.validators import BOOLEAN, IntervalValidator, NumberValidator, Validator
+from darface_plugin._utils.validators import BOOLEAN, IntervalValidator, NumberValidator, Validator, convert_to_builtin
 from darface_plugin.errors import DArFaceError, make_input_error, make_unknown_name_error
 from darface_plugin.method import camera
 from darface_plugin.method.normalization import MEAN_VALIDATOR, STD_VALIDATOR, Channels, Normalization
@@ -41,6 +41,15 @@ RECIPES: dict[str, dict[str, Any]] = {
     "off": {**_NO_VIEWS, "quality_probability": 0.0, "tune": False},
 }
 
+SEARCH_SETTINGS = frozenset({"search", "search_steps", "search_candidates"})
+EARLIER_DEFAULTS: dict[str, Any] = {
+    "search_candidates": 1,
+    "global_rotation": True,
+    "global_scale": True,
+    "global_shift": True,
+}
+"""The behaviour of releases up to 0.3.2, for the settings that their checkpoints do not record."""
+
 CHOICES = {
     "recipe": tuple(RECIPES),
     "curriculum": ("progress", "steps"),
@@ -52,10 +61,12 @@ _FRACTION = NumberValidator(0, 1)
 # The limits on the warps keep them invertible: see warps.py.
 VALIDATORS: dict[str, Validator] = {
     **dict.fromkeys(("quality_on_views", "search", "search_during_ramp", "local_pose", "tune", "bgr"), BOOLEAN),
+    **dict.fromkeys(("global_rotation", "global_scale", "global_shift"), BOOLEAN),
     **dict.fromkeys(("quality_probability", "resolution_step", "ramp", "camera_views", "camera_clean"), _FRACTION),
     **dict.fromkeys(("global_spread", "global_step", "global_limit"), NumberValidator(0, 0.9)),
     "quality_side": NumberValidator(2, FACE_SIZE).allow_none(),
     "search_steps": NumberValidator(1, 100, integer=True),
+    "search_candidates": NumberValidator(1, 256, integer=True),
     "control_pixels": NumberValidator(0, 14),
     "bump_pixels": NumberValidator(0, 8),
     "resolution": IntervalValidator(2, FACE_SIZE).allow_none(),
@@ -82,12 +93,17 @@ class DArFaceConfig:
         quality_probability: The probability of each of the crop, the resolution loss and the photometric jitter.
         quality_side: The smallest side of that resolution loss, in pixels. None selects the paper's distribution.
         quality_on_views: Whether the quality augmentations are also applied to the views.
-        search: If False, each search step takes a random direction, and the backbone is not called.
+        search: Whether the search takes gradient steps. If False, each step takes a random direction.
+        search_candidates: The number of random views of each image, of which the search keeps the hardest. Any
+            gradient steps start from that one.
         search_during_ramp: If False, directions are random until the ramp ends. It needs `curriculum="steps"`.
         search_steps: The number of sign steps, the paper's K.
         global_spread: The standard deviation of the initial angle (radians), scale and shift (half-widths).
         global_step: The size of their sign step.
         global_limit: The bound on their magnitude.
+        global_rotation: If False, the global warp does not rotate.
+        global_scale: If False, it does not scale.
+        global_shift: If False, it does not shift.
         local_warp: "bump" for a displacement of one face region, or "paper" for Eq. 7-10 as printed.
         local_pose: Whether the local views also get a global warp.
         control_pixels: The maximum offset of a control point along each axis.
@@ -127,11 +143,15 @@ class DArFaceConfig:
     quality_side: float | None = 12
     quality_on_views: bool = False
     search: bool = True
+    search_candidates: int = 1
     search_during_ramp: bool = True
     search_steps: int = 1
     global_spread: float = 0.05
     global_step: float = 0.06
     global_limit: float = 0.3
+    global_rotation: bool = True
+    global_scale: bool = True
+    global_shift: bool = True
     local_warp: str = "bump"
     local_pose: bool = True
     control_pixels: float = 3.5
@@ -163,9 +183,7 @@ class DArFaceConfig:
             settings = {**settings["_explicit"], **dict(changes)}
         if recipe is not dataclasses.MISSING:
             settings["recipe"] = recipe
-        explicit: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()
-        }
+        explicit = {name: convert_to_builtin(value) for name, value in settings.items()}
         for name, value in explicit.items():
             check_setting(name, value)
 
@@ -216,6 +234,11 @@ class DArFaceConfig:
     def is_off(self) -> bool:
         """Whether these settings leave the batch and the loss unchanged."""
         return self.ratios[1] == 0 and self.quality_probability == 0 and self.camera_clean == 0
+
+    @property
+    def calls_network(self) -> bool:
+        """Whether the search calls the network, as opposed to making random views."""
+        return bool(self.search) or self.search_candidates > 1
 
     def get_changes(self) -> dict[str, Any]:
         """Return the settings that differ from the recipe's."""

@@ -1,135 +1,251 @@
-"""The parameters of a batch of views (the paper's psi): their initial values, their bounds, and rendering.
+"""The interface of a searchable deformation, and the built-in ones (DArFace, Eq. 3-10).
 
-A batch holds the global views, followed by the local views. The parameters are:
-
-    pose (4): The angle in radians, the scale minus 1, and the shift right and up in half-widths. For the global
-        views, or with `local_pose` for all.
-    control (6), bump (2), centre (2), sigma (1): For local views with `local_warp="bump"`. The offsets of the control
-        points, and the displacement, centre and width of the bump, in pixels.
-    pattern (6), alpha (1), sigma (1): For local views with `local_warp="paper"`. The offsets of the control points are
-        alpha * pattern.
-    log_side (1): For all views, if `resolution` is set. The logarithm of the reduced side in pixels.
+Lengths in pixels refer to a 112 px face, and scale with the shorter side of the images.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from darface_plugin.method import warps
-from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.method.resolution import reduce_resolution
-from darface_plugin.method.sampling import scale_uniform, split_samples, uniform_to_normal
-from darface_plugin.method.tensors import FACE_SIZE, disable_autocast, promote_to_float32
-
-DEFORMATION_LAYOUT = {"pose": 4, "local": 11, "log_side": 1}
-LOCAL_LAYOUTS = {
-    "bump": {"control": 6, "bump": 2, "centre": 2, "sigma": 1},
-    "paper": {"pattern": 6, "alpha": 1, "sigma": 1, "unused": 3},
-}
-MAX_BUMP_OFFSET = 32.0  # Pixels from the image centre along each axis, which covers the eyes and the mouth.
-BUMP_SIGMA_RANGE = (10.0, 20.0)
+from darface_plugin.method.sampling import scale_uniform, uniform_to_normal
+from darface_plugin.method.tensors import FACE_SIZE
 
 Parameters = dict[str, Tensor]
+"""One tensor (N, size) for each name in a deformation's `ranges`."""
 
 
 class SearchRange(NamedTuple):
-    """The bounds of a searched parameter, and the size of one sign step."""
+    """The domain of one parameter.
+
+    Attributes:
+        low: The lower bound.
+        high: The upper bound.
+        step: The size of one sign step. With 0, a candidate keeps its initial value.
+        size: The number of values for each image.
+    """
 
     low: float
     high: float
     step: float
+    size: int = 1
 
 
-def get_search_ranges(config: DArFaceConfig) -> dict[str, SearchRange]:
-    """Return the range of each parameter that the search updates."""
-    ranges = {"pose": SearchRange(-config.global_limit, config.global_limit, config.global_step)}
-    if config.local_warp == "paper":
-        ranges["alpha"] = SearchRange(0.05, 0.25, 0.1)
-        ranges["sigma"] = SearchRange(20.0, 35.0, 0.1)
-    else:
-        ranges["control"] = SearchRange(-config.control_pixels, config.control_pixels, config.control_pixels / 2)
-        ranges["bump"] = SearchRange(-config.bump_pixels, config.bump_pixels, config.bump_pixels / 2)
-    if config.resolution:
-        min_side, max_side = config.resolution
-        ranges["log_side"] = SearchRange(math.log(min_side), math.log(max_side), config.resolution_step)
-    return ranges
+class Deformation(nn.Module):
+    """A change of an image, with parameters that the search chooses. A subclass needs only `ranges` and `forward`.
+
+    `forward` must be a function of its arguments alone: resuming and CUDA graphs both depend on that. For a random
+    value, add a range whose `step` is 0.
+
+    Attributes:
+        ranges: The SearchRange of each parameter, by name.
+        is_differentiable: If False, a gradient step treats `forward` as the identity, and moves its parameters in a
+            random direction. It becomes False if `forward` detaches its inputs or rejects ones that require a gradient.
+        varies_between_candidates: If False, all candidates of an image share the parameters.
+
+    Example:
+        >>> class Brightness(Deformation):
+        ...     ranges = {"offset": SearchRange(low=-0.4, high=0.4, step=0.2)}
+        ...
+        ...     def forward(self, images, parameters):
+        ...         return images + parameters["offset"][:, :, None, None]
+    """
+
+    ranges: Mapping[str, SearchRange]
+    is_differentiable = True
+    varies_between_candidates = True
+
+    def forward(self, images: Tensor, parameters: Parameters) -> Tensor:
+        """Deform a batch.
+
+        Args:
+            images: RGB images (N, 3, H, W) in [-1, 1].
+            parameters: One tensor (N, size) for each name in `ranges`.
+
+        Returns:
+            Images of the same shape.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, images, parameters).")
+
+    def initialize_parameters(self, samples: Parameters) -> Parameters:
+        """Choose the values from which the search starts. By default they are uniform within their ranges.
+
+        Args:
+            samples: Samples from U[0, 1), in the shapes of the parameters.
+
+        Returns:
+            The initial values, which the search then clamps to their ranges.
+        """
+        return {name: scale_uniform(samples[name], bounds.low, bounds.high) for name, bounds in self.ranges.items()}
+
+    def scale_parameters(self, parameters: Parameters, strength: Tensor | float) -> Parameters:
+        """Weaken the deformation for the curriculum. By default the parameters are scaled towards 0.
+
+        Args:
+            parameters: The values at full strength.
+            strength: A scalar from 0 to 1.
+
+        Returns:
+            The values that `forward` receives.
+        """
+        return {name: values * strength for name, values in parameters.items()}
+
+    def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
+        return ", ".join(f"{name}={tuple(bounds)}" for name, bounds in self.ranges.items())
 
 
-def assign_samples(config: DArFaceConfig, samples: Tensor, local_count: int) -> Parameters:
-    """Split a table with DEFORMATION_LAYOUT by parameter. The last `local_count` views are local."""
-    global_count = len(samples) - local_count
-    columns = split_samples(samples, DEFORMATION_LAYOUT)
-    assigned = {"pose": columns["pose"] if config.local_pose else columns["pose"][:global_count]}
-    assigned.update(split_samples(columns["local"][global_count:], LOCAL_LAYOUTS[config.local_warp]))
-    assigned.pop("unused", None)
-    if config.resolution:
-        assigned["log_side"] = columns["log_side"]
-    return assigned
+class Warp(Deformation):
+    """A deformation that moves pixels. A local and a global warp are composed, so an image is interpolated once."""
+
+    def compute_source_positions(self, positions: Tensor, parameters: Parameters) -> Tensor:
+        """Map each output pixel to the position that it is read from.
+
+        Args:
+            positions: (N or 1, 2, H, W), in pixels from the image centre. The axes point right and up.
+            parameters: One tensor (N, size) for each name in `ranges`.
+
+        Returns:
+            The source positions (N, 2, H, W). Those outside the image are black.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define compute_source_positions.")
+
+    def forward(self, images: Tensor, parameters: Parameters) -> Tensor:
+        """Return `images`, interpolated bilinearly at the source positions."""
+        return warps.sample_bilinear(images, self.compute_source_positions(warps.make_pixel_grid(images), parameters))
 
 
-def initialize_parameters(config: DArFaceConfig, samples: Parameters) -> Parameters:
-    """Map the result of `assign_samples` to initial values within the search ranges."""
-    ranges = get_search_ranges(config)
-    parameters = {"pose": uniform_to_normal(samples["pose"], 0, config.global_spread)}
-    if config.local_warp == "paper":
-        parameters["pattern"] = scale_uniform(samples["pattern"], -1, 1)
-        parameters["alpha"] = uniform_to_normal(samples["alpha"], 1, 0.1)
-        parameters["sigma"] = uniform_to_normal(samples["sigma"], 10, 5)
-    else:
-        for name in ("control", "bump"):
-            parameters[name] = scale_uniform(samples[name], -ranges[name].step, ranges[name].step)
-        parameters["centre"] = scale_uniform(samples["centre"], -MAX_BUMP_OFFSET, MAX_BUMP_OFFSET)
-        parameters["sigma"] = scale_uniform(samples["sigma"], *BUMP_SIGMA_RANGE)
-    if config.resolution:
-        parameters["log_side"] = scale_uniform(samples["log_side"], ranges["log_side"].low, ranges["log_side"].high)
-    for name, bounds in ranges.items():
-        parameters[name] = parameters[name].clamp(bounds.low, bounds.high)
-    return parameters
+class GlobalWarp(Warp):
+    """Eq. 3: an anticlockwise rotation by `angle` radians, a zoom by 1 + `scale`, and a `shift` right and up.
+
+    The shift is in half-widths. The initial distribution is that of ARoFace (Saadabadi et al., ECCV 2024).
+
+    Args:
+        spread: The standard deviation of each initial value.
+        step: The size of a sign step.
+        limit: The bound on each magnitude.
+        rotation: If False, `angle` is 0.
+        scale: If False, `scale` is 0.
+        shift: If False, `shift` is 0.
+    """
+
+    def __init__(
+        self,
+        spread: float = 0.05,
+        step: float = 0.06,
+        limit: float = 0.3,
+        *,
+        rotation: bool = True,
+        scale: bool = True,
+        shift: bool = True,
+    ) -> None:
+        super().__init__()
+        self.spread = spread
+
+        def make_range(is_enabled: bool, size: int) -> SearchRange:
+            return SearchRange(-limit, limit, step, size) if is_enabled else SearchRange(0, 0, 0, size)
+
+        self.ranges = {"angle": make_range(rotation, 1), "scale": make_range(scale, 1), "shift": make_range(shift, 2)}
+
+    def initialize_parameters(self, samples: Parameters) -> Parameters:
+        """Return normally distributed values."""
+        return {name: uniform_to_normal(values, 0, self.spread) for name, values in samples.items()}
+
+    def compute_source_positions(self, positions: Tensor, parameters: Parameters) -> Tensor:
+        """Return the positions under the inverse of the similarity transform."""
+        shift = parameters["shift"] * (min(positions.shape[-2:]) / 2)
+        return warps.apply_global_warp(positions, parameters["angle"][:, 0], 1 + parameters["scale"][:, 0], shift)
 
 
-def scale_parameters(parameters: Parameters, strength: Tensor | float) -> Parameters:
-    """Scale the global warp, and the logarithm of the resolution loss, by `strength` (0 to 1)."""
-    scaled = {**parameters, "pose": parameters["pose"] * strength}
-    if "log_side" in parameters:
-        scaled["log_side"] = (parameters["log_side"] - math.log(FACE_SIZE)) * strength + math.log(FACE_SIZE)
-    return scaled
+class LocalWarp(Warp):
+    """Eq. 7-10 made local: offsets of three `control` points, and a `bump` with a `centre` and a width `sigma`.
+
+    Args:
+        control_pixels: The maximum offset of a control point along each axis.
+        bump_pixels: The maximum displacement of the bump along each axis.
+    """
+
+    def __init__(self, control_pixels: float = 3.5, bump_pixels: float = 3.5) -> None:
+        super().__init__()
+        self.ranges = {
+            "control": SearchRange(-control_pixels, control_pixels, control_pixels / 2, size=6),
+            "bump": SearchRange(-bump_pixels, bump_pixels, bump_pixels / 2, size=2),
+            "centre": SearchRange(-32.0, 32.0, 0, size=2),  # This covers the eyes and the mouth.
+            "sigma": SearchRange(10.0, 20.0, 0),
+        }
+
+    def initialize_parameters(self, samples: Parameters) -> Parameters:
+        """Return uniform values. The displacements start within half of their bounds."""
+        parameters = super().initialize_parameters(samples)
+        return {**parameters, "control": parameters["control"] / 2, "bump": parameters["bump"] / 2}
+
+    def scale_parameters(self, parameters: Parameters, strength: Tensor | float) -> Parameters:
+        """Return `parameters` unchanged: this warp is small enough for an untrained network."""
+        return parameters
+
+    def compute_source_positions(self, positions: Tensor, parameters: Parameters) -> Tensor:
+        """Return the positions after the affine map and the bump."""
+        pixel_scale = min(positions.shape[-2:]) / FACE_SIZE
+        scaled = {name: values * pixel_scale for name, values in parameters.items()}
+        positions = warps.apply_control_point_warp(positions, scaled["control"].unflatten(1, (3, 2)))
+        return warps.apply_bump_warp(positions, scaled["bump"], scaled["centre"], scaled["sigma"][:, 0])
 
 
-def compute_source_positions(images: Tensor, parameters: Parameters) -> Tensor:
-    """Return the source position (N, 2, H, W) of each pixel of each view."""
-    side = min(images.shape[-2:])
-    pixel_scale = side / FACE_SIZE
-    pose = parameters["pose"]
-    sigma = parameters["sigma"][:, 0] * pixel_scale
-    local_count = len(sigma)
+class PaperLocalWarp(Warp):
+    """Eq. 7-10 as printed. The control points move by `alpha` * `pattern`, and the Gaussian has the width `sigma`."""
 
-    grid = warps.make_pixel_grid(images)
-    global_positions = warps.apply_global_warp(
-        grid, angle=pose[:, 0], scale=1 + pose[:, 1], shift=pose[:, 2:] * (side / 2)
-    )
-    if len(pose) == len(images):  # The local views have a pose too.
-        global_positions, grid = global_positions.split([len(images) - local_count, local_count])
+    def __init__(self) -> None:
+        super().__init__()
+        self.ranges = {
+            "pattern": SearchRange(-1, 1, 0, size=6),
+            "alpha": SearchRange(0.05, 0.25, 0.1),
+            "sigma": SearchRange(20.0, 35.0, 0.1),
+        }
 
-    if "alpha" in parameters:
+    def initialize_parameters(self, samples: Parameters) -> Parameters:
+        """Return the paper's initial values, which mostly lie outside its bounds."""
+        return {
+            "pattern": scale_uniform(samples["pattern"], -1, 1),
+            "alpha": uniform_to_normal(samples["alpha"], 1, 0.1),
+            "sigma": uniform_to_normal(samples["sigma"], 10, 5),
+        }
+
+    def scale_parameters(self, parameters: Parameters, strength: Tensor | float) -> Parameters:
+        """Return `parameters` unchanged: this warp is small enough for an untrained network."""
+        return parameters
+
+    def compute_source_positions(self, positions: Tensor, parameters: Parameters) -> Tensor:
+        """Return the positions after the affine map and the Gaussian warp."""
+        pixel_scale = min(positions.shape[-2:]) / FACE_SIZE
         alpha = parameters["alpha"] * pixel_scale
-        grid = warps.apply_control_point_warp(grid, (alpha * parameters["pattern"]).unflatten(1, (3, 2)))
-        local_positions = warps.apply_gaussian_warp(grid, alpha[:, 0] * pixel_scale, sigma)
-    else:
-        grid = warps.apply_control_point_warp(grid, (parameters["control"] * pixel_scale).unflatten(1, (3, 2)))
-        displacement = parameters["bump"] * pixel_scale
-        local_positions = warps.apply_bump_warp(grid, displacement, parameters["centre"] * pixel_scale, sigma)
-    return torch.cat([global_positions, local_positions])
+        positions = warps.apply_control_point_warp(positions, (alpha * parameters["pattern"]).unflatten(1, (3, 2)))
+        return warps.apply_gaussian_warp(positions, alpha[:, 0] * pixel_scale, parameters["sigma"][:, 0] * pixel_scale)
 
 
-def render_views(images: Tensor, parameters: Parameters) -> Tensor:
-    """Render the views in at least float32. The result is differentiable in `parameters`."""
-    with disable_autocast(images):
-        views = promote_to_float32(images)
-        views = warps.sample_bilinear(views, compute_source_positions(views, parameters))
-        if "log_side" in parameters:
-            views = reduce_resolution(views, parameters["log_side"][:, 0].exp() / FACE_SIZE)
-        return views.to(images.dtype)
+class ResolutionLoss(Deformation):
+    """Downsamples by area to a side of exp(`log_side`) pixels, and upsamples linearly.
+
+    Args:
+        min_side: The smallest side.
+        max_side: The largest side.
+        step: The size of a sign step on `log_side`.
+    """
+
+    varies_between_candidates = False  # Otherwise the smallest candidate nearly always has the highest loss.
+
+    def __init__(self, min_side: float = 10, max_side: float = 56, step: float = 0.1) -> None:
+        super().__init__()
+        self.ranges = {"log_side": SearchRange(math.log(min_side), math.log(max_side), step)}
+
+    def scale_parameters(self, parameters: Parameters, strength: Tensor | float) -> Parameters:
+        """Return a side that approaches the full resolution as `strength` approaches 0."""
+        return {"log_side": (parameters["log_side"] - math.log(FACE_SIZE)) * strength + math.log(FACE_SIZE)}
+
+    def forward(self, images: Tensor, parameters: Parameters) -> Tensor:
+        """Return `images` at their own size, with the detail of the reduced side."""
+        return reduce_resolution(images, parameters["log_side"][:, 0].exp() / FACE_SIZE)

@@ -29,6 +29,7 @@ def _make_channel_validator(scalar: Validator) -> Validator:
 
 MEAN_VALIDATOR = _make_channel_validator(NumberValidator(0, 255))
 STD_VALIDATOR = _make_channel_validator(NumberValidator(1e-3, 256))
+MIN_GREY_LEVEL_RANGE = 16  # A batch of faces with a smaller range has another scale than the one declared.
 
 
 class Normalization(NamedTuple):
@@ -94,21 +95,26 @@ def _apply_channel_affine(images: Batch, coefficients: list[tuple[float, float]]
 
 def check_pixel_range(inputs: Tensor, mean: Channels | None, std: Channels | None) -> None:
     """Raise a DArFaceError if the values of `inputs` contradict `mean` and `std`. This causes a host sync."""
-    images = Normalization.from_mean_std(mean, std).invert(inputs)
-    low = float(images.min())
-    high = float(images.max())
+    normalization = Normalization.from_mean_std(mean, std)
+    images = normalization.invert(inputs)
+    low = float(inputs.min())
+    high = float(inputs.max())
     is_default = mean is None and std is None
-    is_out_of_range = low < -1.5 or high > 1.5
-    is_zero_to_one = is_default and 0 <= low < 0.2 < high
-    if not (is_out_of_range or is_zero_to_one):
+    is_out_of_range = float(images.abs().max()) > 1.5
+    is_too_narrow = not is_default and 0 < high - low < MIN_GREY_LEVEL_RANGE / max(normalization.std)
+    is_zero_mean = min(normalization.mean) > max(normalization.std) / 2
+    is_zero_to_one = is_zero_mean and 0 <= low < 0.2 < high
+    if not (is_out_of_range or is_too_narrow or is_zero_to_one):
         return
 
     if 0 <= low < high <= 1.5:
         suggestion = "pixel_mean=0 and pixel_std=255"
     elif low >= 0 and high > 10:
         suggestion = "pixel_mean=0 and pixel_std=1"
+    elif max(-low, high) <= 1.01:
+        suggestion = "pixel_mean=127.5 and pixel_std=127.5"
     else:
         suggestion = "pixel_mean=(0.485, 0.456, 0.406) and pixel_std=(0.229, 0.224, 0.225) for ImageNet's"
     expected = "values from -1 to 1" if is_default else f"a mean of {mean} and a std of {std}"
-    received = f"values from {float(inputs.min()):.3g} to {float(inputs.max()):.3g}"
+    received = f"values from {low:.3g} to {high:.3g}"
     raise make_input_error("images", expected, received, f"Specify their normalization: set {suggestion}.")

@@ -6,27 +6,31 @@ from collections.abc import Mapping
 from typing import Any
 
 from darface_plugin.errors import DArFaceError, is_probable_typo, make_input_error, make_unknown_name_error
-from darface_plugin.method.config import DArFaceConfig, check_setting, make_not_a_mapping_error
+from darface_plugin.method.config import DArFaceConfig, make_not_a_mapping_error
 
-ATTACH_KEYS = ("darface", "seed", "total_step", "init_from", "frequent", "output")
+ATTACH_KEYS = ("darface", "seed", "total_step", "init_from", "frequent", "output", "deformer", "consistency_loss")
 """The keys that `attach` reads from a host config, besides the settings."""
 
 HOST_CONFIG_MARKERS = ("darface", "network", "rec", "batch_size", "lr", "num_classes", "num_epoch", "embedding_size")
 """A mapping with one of these keys is a host config, and may have keys that are not settings."""
 
 
+AMBIGUOUS_NAMES = ("ratios", "search", "resolution", "curriculum", "ramp", "weighting", "bgr", "margin", "tune")
+"""Settings whose names a fork may use for its own purposes. A host config can give them only under `darface`."""
+
+
 def extract_settings(cfg: Any, *, is_config: bool = False) -> dict[str, Any]:
     """Read the plugin's explicit settings from a DArFaceConfig, a mapping of settings or a host config.
 
     `cfg` is a host config if `is_config` is set, if it is not a mapping, or if it has one of HOST_CONFIG_MARKERS.
-    There, the settings are those under `darface`, and any top-level keys that are not the fork's own. In any other
-    mapping, an unknown key is an error.
+    There, the settings are those under `darface`, and top-level keys whose names are specific to the plugin. In any
+    other mapping, an unknown key is an error.
 
     Returns:
         The settings by name. DArFaceConfig validates their values.
 
     Raises:
-        DArFaceError: If a key is unknown, or the recipe is given twice with different values.
+        DArFaceError: If a key is unknown or ambiguous, or the recipe is given twice with different values.
     """
     if cfg is None:
         return {}
@@ -51,21 +55,38 @@ def extract_settings(cfg: Any, *, is_config: bool = False) -> dict[str, Any]:
         raise make_not_a_mapping_error(nested)
     settings = dict(nested if isinstance(nested, Mapping) else nested.explicit_settings)
     for name in setting_names:
-        if name not in cfg or (is_config and not _is_plugin_setting(name, cfg[name])):
-            continue
-        if settings.setdefault(name, cfg[name]) != cfg[name] and name == "recipe":
-            received = f"{cfg[name]!r}, and {settings[name]!r} in darface"
-            raise make_input_error(name, "one value", received, "Specify it once.")
+        if name in cfg and not (is_config and name in (*AMBIGUOUS_NAMES, "global_step")):
+            settings.setdefault(name, cfg[name])
+    if cfg.get("recipe", settings.get("recipe")) != settings.get("recipe"):
+        received = f"{cfg['recipe']!r}, and {settings['recipe']!r} in darface"
+        raise make_input_error("recipe", "one value", received, "Specify it once.")
+    for name in AMBIGUOUS_NAMES:
+        if name in cfg and name not in settings:
+            _check_ambiguous_key(name, cfg[name], settings)
     return settings
 
 
-def _is_plugin_setting(name: str, value: Any) -> bool:
-    """Tell a top-level setting from a fork's own key of the same name, such as `margin` or `global_step`."""
-    if name == "global_step":
-        return False
+def merge_settings(first: Mapping[str, Any], second: Mapping[str, Any], second_source: str) -> DArFaceConfig:
+    """Return the config with the explicit settings of both mappings, which must not contradict each other."""
+    first_config = DArFaceConfig(**first)
+    second_config = DArFaceConfig(**second)
+    for name in first.keys() & second.keys():
+        if getattr(first_config, name) != getattr(second_config, name):
+            received = f"{second[name]!r} from {second_source}"
+            raise make_input_error(f"darface.{name}", repr(first[name]), received, "Set it only once.")
+    return DArFaceConfig(**{**first, **second})
+
+
+def _check_ambiguous_key(name: str, value: Any, settings: Mapping[str, Any]) -> None:
+    """Refuse a top-level key that, read as a setting, would be valid and would change the run."""
+    config = DArFaceConfig(**settings)
     try:
-        check_setting(name, value)
+        changed_config = DArFaceConfig(**{**settings, name: value})
     except DArFaceError:
-        # An invalid value under a name that is specific to the plugin is the user's error, and must be reported.
-        return name == "recipe" or ("_" in name and name != "total_steps")
-    return True
+        return
+    if changed_config != config:
+        raise DArFaceError(
+            f"The config's top-level key {name}={value!r} has the name of a DArFace setting. If it is that setting, "
+            f"move it under the key 'darface'. If it is your own, also give {name!r} under 'darface', where its "
+            f"default is {getattr(config, name)!r}."
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class BatchSplitter:
         ratios = self.ratios
         remedy = "Give the clean, global and local fractions, such as (0.75, 0.15, 0.10)."
         is_triple = isinstance(ratios, Sequence) and len(ratios) == 3
-        if not is_triple or not all(isinstance(ratio, (int, float)) and ratio >= 0 for ratio in ratios):
+        if not is_triple or not all(isinstance(ratio, Real) and ratio >= 0 for ratio in ratios):
             raise make_input_error("ratios", "three numbers of 0 or more", repr(ratios), remedy)
         if not math.isclose(sum(ratios), 1, abs_tol=1e-6):
             raise make_input_error("ratios", "a sum of 1", f"{tuple(ratios)}, which sum to {sum(ratios):g}", remedy)

@@ -6,26 +6,30 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from darface_plugin.method.camera import CAMERA_LAYOUT, CameraDamage
-from darface_plugin.method.config import DArFaceConfig
-from darface_plugin.method.deformations import render_views
+from darface_plugin.method.deformer import AdversarialDeformer
+from darface_plugin.method.normalized_network import NormalizedNetwork
 from darface_plugin.method.quality import QUALITY_LAYOUT, QualityAugment
 from darface_plugin.method.sampling import count_columns, sample_uniform, split_samples
-from darface_plugin.method.search import SEARCH_LAYOUT, search_parameters
+from darface_plugin.method.search import SearchObjective, SearchStep
 
-Direction = Callable[[Tensor, Tensor], Tensor]
-"""Maps embeddings (N, D) and labels (N,) to the direction (N, D) in which each image's loss increases."""
-
+SIZE_PREFIX = "size/"
 _DAMAGE_LAYOUT = {"priority": 1, "threshold": 1, "camera": count_columns(CAMERA_LAYOUT)}
-# Each group is one call of the generator. Adding a group at the end leaves the samples of resumed runs unchanged.
-_LAYOUT_GROUPS = (
-    {"quality": count_columns(QUALITY_LAYOUT), "split": 1, "search": count_columns(SEARCH_LAYOUT)},
-    {"damage": count_columns(_DAMAGE_LAYOUT)},
-    {"curriculum": 1},
-)
-_LAYOUT = {name: width for group in _LAYOUT_GROUPS for name, width in group.items()}
+_FIRST_SEARCH_COLUMN_COUNT = 32  # One candidate and one step of the built-in deformations.
+
+
+class HeadLoss(NamedTuple):
+    """The head's loss, as two functions of embeddings and labels (N,). They may run collectives.
+
+    Attributes:
+        compute_direction: Maps embeddings (N, D) to the direction (N, D) in which each image's loss increases.
+        compare_candidates: Maps embeddings (K, N, D) to their losses (K, N), up to a constant per image.
+    """
+
+    compute_direction: Callable[[Tensor, Tensor], Tensor]
+    compare_candidates: Callable[[Tensor, Tensor], Tensor]
 
 
 class Views(NamedTuple):
@@ -35,41 +39,62 @@ class Views(NamedTuple):
     labels: Tensor
     source_indices: Tensor
     """Each image's index in the loaded batch."""
-    random_share: Tensor
-    """The fraction of the views whose search took a random direction."""
+    statistics: Tensor
+    """The values of `list_statistic_names`, or none without views. One that was not measured is NaN."""
     is_unchanged: Tensor
     """Whether each image equals its source. Only the progress curriculum computes it: otherwise it is all False."""
 
 
-def sample_view_parameters(batch_size: int, generator: torch.Generator, device: torch.device) -> Tensor:
+def list_statistic_names(deformer: AdversarialDeformer) -> list[str]:
+    """Return the names of `Views.statistics`. A parameter's size is its mean magnitude."""
+    return ["random_share", "search_gain", *(SIZE_PREFIX + key for key in deformer.ranges)]
+
+
+def sample_view_parameters(
+    deformer: AdversarialDeformer, batch_size: int, generator: torch.Generator, device: torch.device
+) -> Tensor:
     """Sample the table that `make_views` takes."""
-    return torch.cat([sample_uniform(batch_size, group, generator, device) for group in _LAYOUT_GROUPS], dim=1)
+    return torch.cat([sample_uniform(batch_size, group, generator, device) for group in _list_layouts(deformer)], dim=1)
+
+
+def _list_layouts(deformer: AdversarialDeformer) -> list[dict[str, int]]:
+    """Return one layout for each call of the generator. Adding one at the end leaves resumed runs unchanged."""
+    return [
+        {"quality": count_columns(QUALITY_LAYOUT), "split": 1, "search": _FIRST_SEARCH_COLUMN_COUNT},
+        {"damage": count_columns(_DAMAGE_LAYOUT)},
+        {"curriculum": 1},
+        {"further_search": deformer.sample_column_count - _FIRST_SEARCH_COLUMN_COUNT},
+    ]
 
 
 def make_views(
-    config: DArFaceConfig,
-    network: nn.Module | None,
-    compute_direction: Direction,
+    deformer: AdversarialDeformer,
+    network: NormalizedNetwork | None,
+    head_loss: HeadLoss,
     images: Tensor,
     labels: Tensor,
     samples: Tensor,
     strength: Tensor,
     *,
     skip_images: bool = False,
+    measures_gain: bool = False,
 ) -> Views:
     """Build a DArFace batch, as a pure function with static shapes and no host sync.
 
     Args:
-        config: The recipe.
-        network: Maps images to embeddings. With None, the search's directions are random.
-        compute_direction: The search direction.
+        deformer: Makes the views. Its config is the recipe.
+        network: Maps images to embeddings. With None, the views are random.
+        head_loss: The loss that the search increases.
         images: The loaded RGB images (N, 3, H, W) in [-1, 1]. They are not modified.
         labels: Their labels (N,).
         samples: The result of `sample_view_parameters`.
         strength: The curriculum's strength, a scalar from 0 to 1.
         skip_images: Whether each image stays as it was loaded with probability 1 - `strength`.
+        measures_gain: As in SearchStep.
     """
-    columns = split_samples(samples, _LAYOUT)
+    config = deformer.config
+    layout = {name: width for group in _list_layouts(deformer) for name, width in group.items()}
+    columns = split_samples(samples, layout)
     splitter = config.make_splitter()
     clean_count, global_count, local_count = splitter.sizes(len(images))
     camera = config.make_camera_damage()
@@ -78,22 +103,20 @@ def make_views(
     views = quality_augment.apply_samples(images, columns["quality"], strength)
     permutation = columns["split"][:, 0].argsort() if global_count else torch.arange(len(images), device=images.device)
     source_indices = splitter.select_sources(permutation)
-    random_share = samples.new_zeros(())
+    statistics = samples.new_zeros(0)
     if global_count:
         views = views.index_select(0, source_indices)
         view_indices = source_indices[clean_count:]
         view_labels = labels.index_select(0, view_indices)
         sources = views[clean_count:] if config.quality_on_views else images.index_select(0, view_indices)
-        parameters, random_share = search_parameters(
-            config,
-            network,
-            sources,
-            lambda embeddings: compute_direction(embeddings, view_labels),
-            local_count,
-            columns["search"][clean_count:],
-            strength,
-        )
-        views[clean_count:] = render_views(sources, parameters)
+        search_samples = torch.cat([columns["search"], columns["further_search"]], dim=1)[clean_count:]
+        step = SearchStep(search_samples, strength, measures_gain)
+        objective = _LabelledObjective(head_loss, view_labels)
+        views[clean_count:], parameters = deformer.search(network, sources, objective, local=local_count, step=step)
+        measured = [step.random_share, step.gain]
+        measured += [parameters[key].abs().mean() if key in parameters else None for key in deformer.ranges]
+        unmeasured = samples.new_full((), torch.nan)
+        statistics = torch.stack([unmeasured if value is None else value.detach().float() for value in measured])
         _apply_camera_damage(
             camera, views[clean_count:], config.camera_views, columns["damage"][clean_count:], strength
         )
@@ -112,7 +135,30 @@ def make_views(
         loaded = images.index_select(0, source_indices)
         views = torch.where(is_skipped[:, None, None, None], loaded, views)
         is_unchanged = (views == loaded).flatten(1).all(1)
-    return Views(views, labels.index_select(0, source_indices), source_indices, random_share, is_unchanged)
+    return Views(views, labels.index_select(0, source_indices), source_indices, statistics, is_unchanged)
+
+
+class _LabelledObjective(SearchObjective):
+    """The head's loss for the labels of one batch of views."""
+
+    def __init__(self, head_loss: HeadLoss, labels: Tensor) -> None:
+        super().__init__(self._compute_losses)
+        self._head_loss = head_loss
+        self._labels = labels
+
+    def compute_direction(self, embeddings: Tensor) -> Tensor:
+        return self._head_loss.compute_direction(embeddings, self._labels)
+
+    def compare_candidates(self, embeddings: Tensor) -> Tensor:
+        return self._head_loss.compare_candidates(embeddings, self._labels)
+
+    def _compute_losses(self, embeddings: Tensor) -> Tensor:
+        """Return each image's loss, with `compute_direction` as its gradient. An override of the search calls this."""
+        constant = embeddings.detach().float()
+        losses = self.compare_candidates(constant[None])[0]
+        if not embeddings.requires_grad:
+            return losses
+        return losses + ((embeddings - constant) * self.compute_direction(constant)).sum(1)
 
 
 def _apply_camera_damage(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from darface_plugin.heads.adapter import HeadAdapter
 from darface_plugin.heads.softmax import locate_labels
 from darface_plugin.method.tensors import disable_autocast
 
+logger = logging.getLogger("darface")
+
 DEFAULT_RAMP_STEP_COUNT = 900
 """The length of the step ramp if that of the run is unknown."""
 
@@ -25,14 +28,23 @@ MAX_NEGATIVE_COUNT = 2048
 """Accuracy is measured against at most this many classes, so that it does not fall as their number grows."""
 MIN_CORRECT_LABEL_FRACTION = 0.5
 
+# The loop's own augmentations, such as mixup, limit the accuracy. The strength then rises by itself.
+MIN_PLATEAU_STRENGTH = 0.2
+PLATEAU_STEP_COUNT = 100
+PLATEAU_INCREMENT = 0.005
+
+LOW_STRENGTH = 0.5
+FIRST_WARNING_STEP = 2048  # In a run of unknown length, the strength is checked in this step and at each doubling.
+
 
 class Curriculum:
-    """Holds the strength. It is equal on all ranks, and no method but `state_dict` causes a host sync.
+    """Holds the strength. It is equal on all ranks, and only `state_dict` and the warnings cause a host sync.
 
     With `follows_progress`, the strength rises linearly from 0 at START_ACCURACY to 1 at FULL_ACCURACY, and never
     falls. The accuracy is a running mean of top-1 accuracy without the margin, on images that no augmentation changed.
     It is divided by the estimated fraction of correct labels, so that label noise does not limit it. That fraction is
     2 * AUC - 1, since a mislabelled image ranks its class at random and a learned one ranks it near the top.
+    If the accuracy reaches a plateau after the network has begun to learn, the strength continues to 1 without it.
     """
 
     def __init__(self, follows_progress: bool, ramp_step_count: float) -> None:
@@ -41,6 +53,8 @@ class Curriculum:
         # Running means, per image of the batch, of: images measured, top-1 hits, and 2 * AUC - 1.
         self._means = torch.tensor([1.0, 0.0, 0.0])
         self._strength = torch.zeros(())
+        self._plateau_step_count = torch.zeros(())
+        self._last_step = 0
 
     @property
     def accuracy(self) -> Tensor:
@@ -58,6 +72,7 @@ class Curriculum:
             return torch.full((), self.get_ramp_strength(step), dtype=torch.float32, device=device)
         self._means = self._means.to(device)
         self._strength = self._strength.to(device)
+        self._plateau_step_count = self._plateau_step_count.to(device)
         return self._strength
 
     @torch.no_grad()
@@ -70,7 +85,37 @@ class Curriculum:
             means = _measure_batch(centres, adapter.class_start, embeddings.float(), labels, is_measured, step)
         self._means = self._means.lerp(means.to(self._means), MOMENTUM)
         strength = (self.accuracy - START_ACCURACY) / (FULL_ACCURACY - START_ACCURACY)
-        self._strength = self._strength.maximum(strength.clamp(max=1))
+        is_on_plateau = (strength <= self._strength) & (self._strength >= MIN_PLATEAU_STRENGTH)
+        self._plateau_step_count = (self._plateau_step_count + 1) * is_on_plateau
+        min_strength = self._strength + PLATEAU_INCREMENT * (self._plateau_step_count > PLATEAU_STEP_COUNT)
+        self._strength = min_strength.maximum(strength).clamp(max=1)
+        self._last_step = step
+
+    def check_strength(self, step: int, total_steps: int | None) -> None:
+        """Warn of a low strength halfway through the run and at its end, given the number of finished steps."""
+        is_doubling = step >= FIRST_WARNING_STEP and math.log2(step).is_integer()
+        is_checked = step == total_steps // 2 if total_steps else is_doubling
+        if step == total_steps:
+            self.check_final_strength()
+        elif is_checked:
+            self._warn_if_low(f"after {step} steps")
+
+    def check_final_strength(self) -> None:
+        """Warn of a low strength, unless no step has run since the last call."""
+        if self._last_step:
+            self._warn_if_low(f"at the end of the run, after {self._last_step} steps,")
+        self._last_step = 0
+
+    def _warn_if_low(self, occasion: str) -> None:
+        if self.follows_progress and self._strength < LOW_STRENGTH:
+            logger.warning(
+                "DArFace: %s the curriculum's strength is %.2f of 1, so the method has hardly been used. It follows "
+                "the training accuracy, which is %.2f. Shuffle the batches across classes, train for longer, or set "
+                "curriculum='steps'.",
+                occasion,
+                float(self._strength),
+                float(self.accuracy),
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as plain Python values."""
@@ -78,6 +123,7 @@ class Curriculum:
             "follows_progress": self.follows_progress,
             "means": self._means.tolist(),
             "strength": self._strength.item(),
+            "plateau_step_count": self._plateau_step_count.item(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -85,6 +131,7 @@ class Curriculum:
         self.follows_progress = self.follows_progress and state["follows_progress"]
         self._means = torch.tensor(state["means"], dtype=torch.float32)
         self._strength = torch.tensor(state["strength"], dtype=torch.float32)
+        self._plateau_step_count = torch.tensor(state.get("plateau_step_count", 0), dtype=torch.float32)
 
 
 def _measure_batch(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
+import dataclasses
 import hashlib
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,27 +17,27 @@ from torch import Tensor, nn
 from darface_plugin._utils import distributed
 from darface_plugin.errors import DArFaceError, make_input_error
 from darface_plugin.heads.adapter import HeadAdapter
-from darface_plugin.method.config import VALIDATORS, DArFaceConfig
+from darface_plugin.method.config import SEARCH_SETTINGS, DArFaceConfig
+from darface_plugin.method.deformer import AdversarialDeformer
 from darface_plugin.method.frozen import unwrap_module
 from darface_plugin.method.normalization import check_pixel_range
 from darface_plugin.method.search import check_autograd
-from darface_plugin.method.settings import extract_settings
 from darface_plugin.method.tensors import check_images, check_labels
-from darface_plugin.method.views import Views, sample_view_parameters
+from darface_plugin.method.views import HeadLoss, Views, list_statistic_names, sample_view_parameters
 from darface_plugin.plugin.anchoring import Anchoring
 from darface_plugin.plugin.batch_norm import BatchNormGuard, count_trained_batches
 from darface_plugin.plugin.curriculum import DEFAULT_RAMP_STEP_COUNT, Curriculum
 from darface_plugin.plugin.embeddings import EmbeddingSelector
 from darface_plugin.plugin.hooks import PicklableHook, register_metadata_hooks
-from darface_plugin.plugin.monitor import Monitor
-from darface_plugin.plugin.objective import Objective, PendingStep
+from darface_plugin.plugin.monitor import Monitor, drop_unmeasured
+from darface_plugin.plugin.objective import ConsistencyLoss, Objective, PendingStep
+from darface_plugin.plugin.options import resolve_options
 from darface_plugin.plugin.verification import DirectionVerifier
 from darface_plugin.speed.augmenter import Augmenter
 
 logger = logging.getLogger("darface")
 
 METADATA_KEY = "darface"
-DEFAULT_LOG_INTERVAL = 100
 
 _attached_heads: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -44,10 +45,12 @@ _attached_heads: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 class DArFace:
     """Adds DArFace to a training loop. Call `attach` once before the loop, and `augment` at the start of each step.
 
-    The constructor takes the arguments of `attach`.
+    The constructor takes the arguments of `attach`. A pickled or copied instance attaches itself to the copies of its
+    modules when it is first used.
 
     Attributes:
         config: The resolved settings.
+        deformer: The deformer that makes the views.
         index: For each image of the last augmented batch, its index in the loaded batch.
     """
 
@@ -61,40 +64,53 @@ class DArFace:
         anchor: nn.Module | None = None,
         search_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         embedding_selector: Callable[[Any], Tensor] | None = None,
+        deformer: AdversarialDeformer | None = None,
+        consistency_loss: ConsistencyLoss | None = None,
     ) -> None:
         stages = _get_stages(backbone)
-        config = DArFaceConfig(**extract_settings(cfg))
+        options = resolve_options(cfg, total_steps, deformer, consistency_loss)
+        config = options.darface
         adapter = _make_adapter(head, config)
-        VALIDATORS["total_steps"].check("total_steps", total_steps, "Pass the number of steps of the whole run.")
+        self.deformer = options.deformer
+        self.deformer.configure(config)
         self.config = config
         self.index: Tensor | None = None
+        self._options = options
         self._adapter = adapter
         self._backbone = nn.Sequential(*stages) if len(stages) > 1 else stages[0]
         self._rank = distributed.get_rank()
-        self._seed = _get_value(cfg, "seed", torch.initial_seed()) if config.seed is None else config.seed
         self._step: int | None = None
         self._metrics: dict[str, Tensor] = {}
         self._has_loaded_state = False
+        self._uses_earlier_search = False
 
-        initial_weights = _get_value(cfg, "init_from", None)
-        if anchor is None and initial_weights:
+        if anchor is None and options.init_from:
             from darface_plugin.models.weights import load_weights  # Deferred: it imports OpenCV.
 
-            load_weights(self._backbone, initial_weights)
+            load_weights(self._backbone, options.init_from)
             anchor = copy.deepcopy(self._backbone) if config.anchor_weight else None
         self._anchoring = Anchoring(anchor, stages, adapter) if anchor is not None and config.anchor_weight else None
         self._is_inactive = config.is_off and self._anchoring is None
+        self._copy_arguments = {
+            "backbone": stages,
+            "head": head,
+            "cfg": options._replace(init_from=None)._asdict(),
+            "anchor": anchor,
+            "search_loss": search_loss,
+            "embedding_selector": embedding_selector,
+        }
 
-        step_count = config.total_steps or total_steps or _get_value(cfg, "total_step", None)
-        self._curriculum = _make_curriculum(config, step_count, is_trained=self._anchoring is not None)
-        output = _get_value(cfg, "output", None)
-        self._monitor = Monitor(_get_value(cfg, "frequent", DEFAULT_LOG_INTERVAL), Path(output) if output else None)
+        self._curriculum = _make_curriculum(config, options.total_step, is_trained=self._anchoring is not None)
+        self._monitor = Monitor(options.frequent, options.output)
         self._selector = EmbeddingSelector(stages[-1], adapter.embedding_widths, embedding_selector)
-        self._uses_search = bool(config.search and config.ratios[1])
+        self._uses_search = bool(config.calls_network and config.ratios[1])
         self._verifier = DirectionVerifier(adapter, search_loss, self._uses_search)
-        self._augmenter = Augmenter(config, self._backbone, self._selector, self._compute_direction)
+        head_loss = HeadLoss(self._compute_direction, self._compare_candidates)
+        self._augmenter = Augmenter(self.deformer, self._backbone, self._selector, head_loss)
         self._batch_norm_guard = BatchNormGuard(self._backbone)
-        self._objective: Objective | None = Objective(config, adapter, self._observe_head_call, self._record_step)
+        self._objective: Objective | None = Objective(
+            config, adapter, options.consistency_loss, self._observe_head_call, self._record_step
+        )
         self._handles = []
         if self._is_inactive:
             self._selector.remove_hook()
@@ -117,6 +133,8 @@ class DArFace:
         anchor: nn.Module | None = None,
         search_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         embedding_selector: Callable[[Any], Tensor] | None = None,
+        deformer: AdversarialDeformer | None = None,
+        consistency_loss: ConsistencyLoss | None = None,
     ) -> DArFace:
         """Register hooks on `head`, so that the loss of an augmented batch becomes the full DArFace objective.
 
@@ -126,13 +144,16 @@ class DArFace:
             head: Holds the class centres, takes the embeddings as a positional argument, and returns the loss or the
                 logits. With logits, also call `finish`. It may be wrapped in DDP.
             cfg: A DArFaceConfig, a mapping of settings, or the host's config, from which `darface`, `seed`,
-                `total_step`, `init_from`, `frequent` and `output` are read.
-            total_steps: The length of the run, for `curriculum="steps"`.
+                `total_step`, `init_from`, `frequent`, `output`, `deformer` and `consistency_loss` are read.
+            total_steps: The length of the run, for `curriculum="steps"` and for the warning of a weak curriculum.
             anchor: A trained backbone whose embeddings the run stays close to.
             search_loss: Maps embeddings and labels to the loss that the search increases. It may call `head`, whose
                 state is restored afterwards. By default the loss is inferred, and verified in the first step.
             embedding_selector: Maps the backbone's output to the head's input. By default that tensor is identified
                 in the first step.
+            deformer: Makes the views. The settings that it was given are added to those of `cfg`.
+            consistency_loss: Maps the embeddings of the global and of the local views to a scalar, in place of
+                ContrastiveConsistencyLoss.
 
         Returns:
             The attached instance.
@@ -148,6 +169,8 @@ class DArFace:
             anchor=anchor,
             search_loss=search_loss,
             embedding_selector=embedding_selector,
+            deformer=deformer,
+            consistency_loss=consistency_loss,
         )
 
     def augment(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -226,12 +249,15 @@ class DArFace:
         if self._anchoring:
             self._anchoring.unfreeze_batch_norms()
         self._monitor.close()
+        atexit.unregister(self._curriculum.check_final_strength)
+        if self._rank == 0:
+            self._curriculum.check_final_strength()
         _attached_heads.discard(self._adapter.head)
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The last step's loss terms, `total`, `random_share`, `strength` and `accuracy`. It causes a host sync."""
-        return {name: float(value) for name, value in self._metrics.items()}
+        """The last step's loss terms, and its statistics of the search and the curriculum. It causes a host sync."""
+        return drop_unmeasured({name: float(value) for name, value in self._metrics.items()})
 
     @property
     def step(self) -> int:
@@ -244,6 +270,7 @@ class DArFace:
 
     @step.setter
     def step(self, step: int) -> None:
+        self._attach_copy()
         self._step = step
 
     def state_dict(self) -> dict[str, Any]:
@@ -257,6 +284,7 @@ class DArFace:
             "curriculum": self._curriculum.state_dict(),
             "embedding_index": self._selector.index,
             "is_head_trained": self._anchoring.is_head_trained if self._anchoring else None,
+            "uses_earlier_search": self._uses_earlier_search,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -269,10 +297,34 @@ class DArFace:
         self._restore_state(state)
         self._has_loaded_state = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        if "_copy_state" in vars(self):
+            return vars(self)
+        return {"_copy_state": (self._copy_arguments, self.state_dict(), self._objective is None)}
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__"):
+            self._attach_copy()
+        return object.__getattribute__(self, name)
+
+    def _attach_copy(self) -> None:
+        """Complete a copy. Unpickling cannot do so, because the modules may be restored after this instance."""
+        if "_copy_state" not in vars(self):
+            return
+        arguments, state, is_detached = vars(self).pop("_copy_state")
+        DArFace.__init__(self, **arguments)
+        self.step = state["step"]
+        self._restore_state(state)
+        if is_detached:
+            self.detach()
+
     def _restore_state(self, state: Mapping[str, Any]) -> None:
+        if state.get("uses_earlier_search", True):
+            self._use_earlier_search()
         if "curriculum" in state:
             self._curriculum.load_state_dict(state["curriculum"])
-        self._selector.index = state.get("embedding_index")
+        if state.get("embedding_index") is not None:
+            self._selector.index = state["embedding_index"]
         if self._anchoring:
             self._anchoring.is_head_trained = state.get("is_head_trained", False)
 
@@ -284,9 +336,20 @@ class DArFace:
             return
         if METADATA_KEY in metadata:
             self._restore_state(metadata[METADATA_KEY])
-        elif "version" in metadata and "curriculum" not in self.config.explicit_settings and self.step > 0:
+            if self.index is not None:  # The loop returns to an earlier step, as a learning rate finder does.
+                self.step = metadata[METADATA_KEY]["step"]
+        elif "version" in metadata and self.step > 0:
             # torch's own metadata is intact and ours is absent, so an earlier release or the plain host saved it.
-            self._use_step_ramp("the loaded head has no curriculum state")
+            self._use_earlier_search()
+            if "curriculum" not in self.config.explicit_settings:
+                self._use_step_ramp("the loaded head has no curriculum state")
+
+    def _use_earlier_search(self) -> None:
+        """Continue a run of release 0.3.2 or earlier with that release's default, one gradient step."""
+        self._uses_earlier_search = True
+        if not self.config.explicit_settings.keys() & SEARCH_SETTINGS:
+            self.config = dataclasses.replace(self.config, search=True)
+            self.deformer.configure(self.config)
 
     def _use_step_ramp(self, reason: str) -> None:
         if self._curriculum.follows_progress and self._rank == 0:
@@ -297,8 +360,10 @@ class DArFace:
         check_pixel_range(images, self.config.pixel_mean, self.config.pixel_std)
         self.config.make_splitter().sizes(len(images))
         self._batch_norm_guard.repair_statistics()  # Records the finite values, after any checkpoint has been loaded.
+        self.deformer.to(images.device)
         if self._rank == 0:
-            self._monitor.write_preview(images, self.config)
+            self._monitor.write_preview(images, self.deformer)
+            atexit.register(self._curriculum.check_final_strength)
 
     def _verify_head(self) -> None:
         self._verifier.verify_direction()
@@ -324,18 +389,30 @@ class DArFace:
         except DArFaceError:  # An incomplete last batch that is too small to split stays unchanged.
             indices = torch.arange(len(images), device=images.device)
             is_unchanged = torch.ones_like(indices, dtype=torch.bool)
-            return Views(images, labels, indices, strength.new_zeros(()), is_unchanged), (len(images), 0, 0)
+            return Views(images, labels, indices, strength.new_zeros(0), is_unchanged), (len(images), 0, 0)
 
-        digest = hashlib.sha256(f"{self._seed} {self._rank} {step}".encode()).digest()
+        digest = hashlib.sha256(f"{self._options.seed} {self._rank} {step}".encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:7], "little"))
-        samples = sample_view_parameters(len(images), generator, images.device)
+        samples = sample_view_parameters(self.deformer, len(images), generator, images.device)
         search = self.config.search_during_ramp or self._curriculum.get_ramp_strength(step) == 1
-        skip_images = self._curriculum.follows_progress
-        return self._augmenter(images, labels, samples, strength, search=search, skip_images=skip_images), group_sizes
+        batch = self._augmenter(
+            images,
+            labels,
+            samples,
+            strength,
+            search=search,
+            skip_images=self._curriculum.follows_progress,
+            measures_gain=self.config.search and self._monitor.is_gain_due(step + 1),
+        )
+        return batch, group_sizes
 
     def _compute_direction(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        direction = self._verifier.compute_direction(embeddings, labels)
+        direction = self._verifier.loss.compute_direction(embeddings, labels)
         return direction * torch.nan if self._selector.is_ambiguous else direction  # NaN selects a random direction.
+
+    def _compare_candidates(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        losses = self._verifier.loss.compare_candidates(embeddings, labels)
+        return losses * torch.nan if self._selector.is_ambiguous else losses
 
     def _observe_head_call(self, args: tuple, kwargs: dict, embeddings: Tensor, labels: Tensor) -> tuple:
         if self._uses_search or self._anchoring:
@@ -350,9 +427,9 @@ class DArFace:
 
     def _record_step(self, step: PendingStep) -> None:
         self._metrics = dict(step.metrics)
-        if self._uses_search:
-            random_share = distributed.all_reduce_sum_(step.batch.random_share.clone())
-            self._metrics["random_share"] = random_share / distributed.get_world_size()
+        if len(step.batch.statistics):
+            statistics = distributed.all_reduce_sum_(step.batch.statistics.clone()) / distributed.get_world_size()
+            self._metrics.update(zip(list_statistic_names(self.deformer), statistics))
         if not torch.is_grad_enabled():
             return
         if step.progress is not None and step.embeddings is not None:
@@ -361,6 +438,7 @@ class DArFace:
             self._metrics.update(strength=step.progress, accuracy=self._curriculum.accuracy)
         if self._rank == 0:
             self._monitor.record_metrics(self.step, self._metrics)
+            self._curriculum.check_strength(self.step, self._options.total_step)
 
 
 def _get_stages(backbone: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
@@ -394,8 +472,3 @@ def _make_curriculum(config: DArFaceConfig, step_count: int | None, is_trained: 
 def _check_is_module(name: str, value: object) -> None:
     if not isinstance(value, nn.Module):
         raise make_input_error(name, "a torch.nn.Module", type(value).__name__, "Call attach(backbone, head, cfg).")
-
-
-def _get_value(cfg: Any, name: str, default: Any) -> Any:
-    value = cfg.get(name) if isinstance(cfg, Mapping) else getattr(cfg, name, None)
-    return default if value is None else value

@@ -22,6 +22,9 @@ from darface_plugin.plugin.hooks import PicklableHook, register_argument_hook
 GROUP_NAMES = ("clean", "global", "local")
 MAX_SKIPPED_BATCH_COUNT = 20
 
+ConsistencyLoss = Callable[[Tensor, Tensor], Tensor]
+"""Maps the embeddings (pairs, D) of the global and of the local views to a scalar."""
+
 
 @dataclass
 class PendingStep:
@@ -51,6 +54,7 @@ class Objective:
         self,
         config: DArFaceConfig,
         adapter: HeadAdapter,
+        consistency_loss: ConsistencyLoss | None,
         on_head_call: Callable[[tuple, dict, Tensor, Tensor], tuple],
         on_loss: Callable[[PendingStep], None],
     ) -> None:
@@ -58,7 +62,7 @@ class Objective:
         self._adapter = adapter
         self._on_head_call = on_head_call
         self._on_loss = on_loss
-        self._contrastive_loss = ContrastiveConsistencyLoss()
+        self._consistency_loss = ContrastiveConsistencyLoss() if consistency_loss is None else consistency_loss
         self._anchor_loss = AnchorLoss()
         self._step: PendingStep | None = None
         self._is_in_head_call = False
@@ -222,11 +226,15 @@ class Objective:
         pair_count = len(local_embeddings)
         global_embeddings = global_embeddings[:pair_count]
         if step.progress is not None:
-            # A pair that the curriculum skipped holds two different images, and must contribute 0.
+            # A pair that the curriculum skipped holds two different images. It becomes a pair of equal embeddings.
             _, global_sources, local_sources = step.batch.source_indices.split(list(step.group_sizes))
             is_pair = global_sources[:pair_count] == local_sources
             local_embeddings = torch.where(is_pair[:, None], local_embeddings, global_embeddings)
-        return self._contrastive_loss(global_embeddings, local_embeddings)
+        loss = self._consistency_loss(global_embeddings, local_embeddings)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            received = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise make_input_error("consistency_loss", "a scalar tensor", received, "Return the mean over the pairs.")
+        return loss.reshape(())
 
 
 def _make_image_weights(config: DArFaceConfig, group_sizes: tuple[int, int, int], template: Tensor) -> Tensor | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from darface_plugin._utils import distributed
 from darface_plugin.errors import make_input_error
 from darface_plugin.heads.adapter import HeadAdapter
-from darface_plugin.heads.autograd import RecordedCall, SearchLoss, compute_autograd_direction, has_unit_norm
+from darface_plugin.heads.autograd import AutogradLoss, RecordedCall, SearchLoss, has_unit_norm
 from darface_plugin.heads.direction import remove_radial_component
 from darface_plugin.method.outputs import replace_tensor
 
@@ -45,20 +45,15 @@ class DirectionVerifier:
 
     Attributes:
         has_valid_centres: Whether the adapter's centres are the head's, or None while that is unverified.
+        loss: The source of the search's losses and directions.
     """
 
     def __init__(self, adapter: HeadAdapter, search_loss: SearchLoss | None, uses_search: bool) -> None:
         self._adapter = adapter
-        self._search_loss = search_loss
+        self.loss: HeadAdapter | AutogradLoss = AutogradLoss(adapter.head, search_loss) if search_loss else adapter
         self._needs_direction = uses_search and search_loss is None
         self._observation: _Observation | None = None
         self.has_valid_centres: bool | None = True if adapter.is_known else None
-
-    def compute_direction(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """Return the direction in which each image's loss increases."""
-        if self._search_loss is None:
-            return self._adapter.compute_direction(embeddings, labels)
-        return compute_autograd_direction(self._adapter.head, self._search_loss, embeddings, labels)
 
     def observe_call(self, args: tuple, kwargs: dict, embeddings: Tensor, labels: Tensor) -> tuple:
         """Record a training call of an unverified head, and return `args` with a hook on the embeddings' gradient."""
@@ -108,7 +103,7 @@ class DirectionVerifier:
         # A head that samples its classes has other negatives in each call.
         min_centre_cosine = SAME_CLASS_COSINE if self._adapter.is_sampled else CLOSE_COSINE
         if call is not None and autograd_cosine >= max(SAME_CLASS_COSINE, centre_cosine):
-            self._search_loss = call
+            self.loss = AutogradLoss(self._adapter.head, call)
             logger.info(
                 "DArFace: the search uses autograd through %s, because the direction from its largest matrix has a "
                 "cosine of %.2f to its gradient. attach(..., search_loss=f) overrides this.",
@@ -129,7 +124,7 @@ class DirectionVerifier:
         direction = torch.full_like(embeddings, torch.nan, dtype=torch.float32)
         if call is not None:
             try:
-                direction[1:] = compute_autograd_direction(self._adapter.head, call, embeddings[1:], labels[1:])
+                direction[1:] = AutogradLoss(self._adapter.head, call).compute_direction(embeddings[1:], labels[1:])
             except Exception as error:  # Third-party code, for example an assertion on the batch size.
                 logger.debug("DArFace: the head cannot be called by the search: %r", error)
         return direction

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from darface_plugin.errors import make_input_error
-from darface_plugin.method.config import DArFaceConfig
+from darface_plugin.method.deformer import AdversarialDeformer
 from darface_plugin.method.frozen import freeze_network
 from darface_plugin.method.normalized_network import NormalizedNetwork
-from darface_plugin.method.views import Direction, Views, make_views
+from darface_plugin.method.views import HeadLoss, Views, make_views
 from darface_plugin.speed.allocator import retain_freed_memory
 from darface_plugin.speed.attached_backbone import AttachedBackboneTuner
 from darface_plugin.speed.cpu_layers import install_cpu_layers
@@ -29,13 +29,14 @@ class Augmenter:
 
     def __init__(
         self,
-        config: DArFaceConfig,
+        deformer: AdversarialDeformer,
         backbone: nn.Module,
         select_embeddings: Callable[[Any], Tensor],
-        compute_direction: Direction,
+        head_loss: HeadLoss,
     ) -> None:
-        self._config = config
-        self._compute_direction = compute_direction
+        self._deformer = deformer
+        self._config = config = deformer.config
+        self._head_loss = head_loss
         self._network = NormalizedNetwork(backbone, config.make_normalization(), select_embeddings)
         self._addresses = AddressTracker(backbone)
         self._backbone_tuner = AttachedBackboneTuner(backbone)
@@ -44,10 +45,18 @@ class Augmenter:
         self._modified_layers: list[nn.Module] = []
         self._search = True
         self._skip_images = False
-        self.replayer = Replayer(self._make_views, compute_direction)
+        self.replayer = Replayer(self._make_views, _call_eagerly)
 
     def __call__(
-        self, images: Tensor, labels: Tensor, samples: Tensor, strength: Tensor, *, search: bool, skip_images: bool
+        self,
+        images: Tensor,
+        labels: Tensor,
+        samples: Tensor,
+        strength: Tensor,
+        *,
+        search: bool,
+        skip_images: bool,
+        measures_gain: bool = False,
     ) -> Views:
         """Take the arguments of `make_views`. Without `search`, the directions are random."""
         if not self._has_inspected_backbone:
@@ -59,10 +68,12 @@ class Augmenter:
             self._modified_layers += install_cpu_layers(self._network)
             # At strength 0 every view is discarded. Only on the CPU can that be read without a host sync.
             self._search = search and not (skip_images and strength == 0)
-        if not (self._config.tune and images.is_cuda):
-            return self._make_views(self._compute_direction, images, labels, samples, strength)
-        self._backbone_tuner.begin_step(images, self._network.layout or torch.contiguous_format)
-        key = (self._addresses.get_cache_key(), search, skip_images)
+        uses_graphs = self._config.tune and images.is_cuda
+        if uses_graphs:
+            self._backbone_tuner.begin_step(images, self._network.layout or torch.contiguous_format)
+        if measures_gain or not uses_graphs:
+            return self._make_views(_call_eagerly, images, labels, samples, strength, measures_gain)
+        key = (self._addresses.get_cache_key(), self._deformer.config, search, skip_images)
         return Views(*self.replayer(key, images, labels, samples, strength))
 
     def restore_layers(self) -> None:
@@ -83,7 +94,7 @@ class Augmenter:
         try:
             inspect.signature(backbone.forward).bind(images)
         except TypeError as error:
-            if self._config.search:
+            if self._deformer.config.calls_network and self._config.ratios[1]:
                 remedy = "The search passes only images. Give the other parameters defaults, or set search=False."
                 raise make_input_error("backbone", "a forward that needs only images", error, remedy) from None
             return
@@ -91,21 +102,37 @@ class Augmenter:
             self._network.layout = torch.channels_last
 
     def _make_views(
-        self, compute_direction: Direction, images: Tensor, labels: Tensor, samples: Tensor, strength: Tensor
+        self,
+        call_eagerly: Callable[..., Tensor],
+        images: Tensor,
+        labels: Tensor,
+        samples: Tensor,
+        strength: Tensor,
+        measures_gain: bool = False,
     ) -> Views:
-        rgb_images = self._network.normalization.invert(images)
-        network = self._network if self._search else None
+        def compute_direction(embeddings: Tensor, labels: Tensor) -> Tensor:
+            return call_eagerly(embeddings, self._head_loss.compute_direction, embeddings, labels)
+
+        def compare_candidates(embeddings: Tensor, labels: Tensor) -> Tensor:
+            return call_eagerly(embeddings[..., 0], self._head_loss.compare_candidates, embeddings, labels)
+
         views = make_views(
-            self._config,
-            network,
-            compute_direction,
-            rgb_images,
+            self._deformer,
+            self._network if self._search else None,
+            HeadLoss(compute_direction, compare_candidates),
+            self._network.normalization.invert(images),
             labels,
             samples,
             strength,
             skip_images=self._skip_images,
+            measures_gain=measures_gain,
         )
         return views._replace(images=self._network.prepare_input(views.images))
+
+
+def _call_eagerly(template: Tensor, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    """Call `function` outside any CUDA graph. A capture allocates its result like `template`."""
+    return function(*arguments)
 
 
 def supports_channels_last(backbone: nn.Module, images: Tensor) -> bool:

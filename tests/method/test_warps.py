@@ -6,15 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from darface_plugin import DArFaceConfig
-from darface_plugin.method import deformations, warps
-from darface_plugin.method.sampling import count_columns
+from darface_plugin import AdversarialDeformer, DArFaceConfig, GlobalWarp, LocalWarp, PaperLocalWarp
+from darface_plugin.method import warps
+from darface_plugin.method.pipeline import Pipeline
 from tests.support import make_smooth_images
 
 SMALL_SIZES = st.tuples(st.integers(8, 17), st.integers(8, 17))
 SEEDS = st.integers(0, 2**31)
 LOCAL_WARPS = st.sampled_from(["bump", "paper"])
-COLUMN_COUNT = count_columns(deformations.DEFORMATION_LAYOUT)
 
 
 def render_reference(image, find_source):
@@ -51,10 +50,10 @@ def convert_to_batches(*values):
 
 
 def sample_parameters(config, view_count, local_count, seed):
-    """Return random initial deformation parameters, in float64."""
+    """Return random deformation parameters, in float64."""
     generator = torch.Generator().manual_seed(seed)
-    samples = torch.rand(view_count, COLUMN_COUNT, generator=generator, dtype=torch.float64)
-    return deformations.initialize_parameters(config, deformations.assign_samples(config, samples, local_count))
+    images = torch.zeros(view_count, 3, 8, 8, dtype=torch.float64)
+    return AdversarialDeformer(config).sample_parameters(images, local_count, generator)
 
 
 @given(size=SMALL_SIZES, seed=SEEDS)
@@ -134,8 +133,9 @@ def test_local_pose_applies_the_global_warp_after_the_local_warp(seed, local_cou
     def render_shifted_views(local_pose):
         config = DArFaceConfig(local_pose=local_pose, resolution=None)
         parameters = sample_parameters(config, len(images), local_count, seed)
-        parameters["pose"] = pose.expand_as(parameters["pose"])
-        return deformations.render_views(images, parameters)
+        for name, values in zip(("angle", "scale", "shift"), pose.split([1, 1, 2], dim=1)):
+            parameters[name] = values.expand_as(parameters[name])
+        return AdversarialDeformer(config).render(images, parameters, local_count)
 
     without_pose = render_shifted_views(local_pose=False)
     with_pose = render_shifted_views(local_pose=True)
@@ -146,10 +146,10 @@ def test_local_pose_applies_the_global_warp_after_the_local_warp(seed, local_cou
     assert torch.equal(with_pose[:global_count], without_pose[:global_count])
 
 
-@pytest.mark.parametrize(("local_warp", "parameter_count"), [("bump", 16), ("paper", 13)])
+@pytest.mark.parametrize(("local_warp", "parameter_count"), [("bump", 16 + 11), ("paper", 13 + 11)])
 def test_each_parameter_of_a_view_has_its_own_sample(local_warp, parameter_count):
-    column_indices = torch.arange(COLUMN_COUNT)[None]
-    assigned = deformations.assign_samples(DArFaceConfig(local_warp=local_warp), column_indices, local_count=1)
+    pipeline = Pipeline(DArFaceConfig(local_warp=local_warp), [LocalWarp()], None)
+    assigned = pipeline.split_draw(torch.arange(pipeline.column_count)[None], local_count=1)
     assigned_indices = torch.cat(list(assigned.values()), dim=1)
     assert assigned_indices.numel() == parameter_count
     assert len(assigned_indices.unique()) == parameter_count
@@ -162,7 +162,7 @@ def test_zero_warp_is_the_exact_identity_in_float32(size, local_warp, local_pose
     parameters = {name: torch.zeros(value.shape) for name, value in random_parameters.items()}
     parameters["sigma"] = random_parameters["sigma"].float()  # A width, which must stay positive.
     images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    assert torch.equal(deformations.render_views(images, parameters), images)
+    assert torch.equal(AdversarialDeformer(config).render(images, parameters, local=1), images)
 
 
 @pytest.mark.parametrize("recipe", ["darface", "paper"])
@@ -171,21 +171,21 @@ def test_views_pass_gradcheck(recipe):
     images = make_smooth_images(2, (12, 10), dtype=torch.float64) * 0.5
 
     def render_from_values(*values):
-        return deformations.render_views(images, dict(zip(parameters, values)))
+        return AdversarialDeformer({"recipe": recipe}).render(images, dict(zip(parameters, values)), local=1)
 
     assert torch.autograd.gradcheck(render_from_values, [value.requires_grad_() for value in parameters.values()])
 
 
 @given(seed=SEEDS, local_warp=LOCAL_WARPS, size=st.sampled_from([(112, 112), (40, 64)]))
 def test_jacobian_determinant_is_positive_at_the_widest_bounds(seed, local_warp, size):
-    config = DArFaceConfig(local_warp=local_warp, global_limit=0.9, control_pixels=14, bump_pixels=8)
-    parameters = sample_parameters(config, view_count=8, local_count=6, seed=seed)
-    parameters["sigma"] = torch.full_like(parameters["sigma"], deformations.BUMP_SIGMA_RANGE[0])
     generator = torch.Generator().manual_seed(seed)
-    for name, bounds in deformations.get_search_ranges(config).items():
-        is_low = torch.rand(parameters[name].shape, generator=generator) < 0.5
-        parameters[name] = torch.where(is_low, bounds.low, bounds.high).double()
-    positions = deformations.compute_source_positions(torch.zeros(8, 3, *size, dtype=torch.float64), parameters)
+    positions = warps.make_pixel_grid(torch.zeros(1, 3, *size, dtype=torch.float64))
+    for warp in (GlobalWarp(limit=0.9), LocalWarp(14, 8) if local_warp == "bump" else PaperLocalWarp()):
+        parameters = {}
+        for name, bounds in warp.ranges.items():
+            is_low = torch.rand(8, bounds.size, generator=generator) < (1 if name == "sigma" else 0.5)
+            parameters[name] = torch.where(is_low, float(bounds.low), float(bounds.high)).double()
+        positions = warp.compute_source_positions(positions, parameters)
     u_derivative = positions.diff(dim=3)[:, :, 1:]
     v_derivative = -positions.diff(dim=2)[..., :-1]
     determinant = u_derivative[:, 0] * v_derivative[:, 1] - u_derivative[:, 1] * v_derivative[:, 0]

@@ -55,7 +55,7 @@ def test_batch_is_ordered_clean_global_local():
 def test_each_recipe_reports_its_metrics(recipe, expected_names):
     run = make_run({"darface": {"recipe": recipe}})
     assert torch.equal(run.train_step(), IMAGES) == (recipe == "off")
-    assert set(run.darface.metrics) == expected_names
+    assert {name for name in run.darface.metrics if not name.startswith("size/")} == expected_names
 
 
 def test_head_is_unchanged_without_a_pending_batch_and_after_detach():

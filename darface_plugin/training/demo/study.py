@@ -20,6 +20,7 @@ from darface_plugin.evaluation.deduplication import compute_digest
 from darface_plugin.evaluation.embedding import module_embedder
 from darface_plugin.evaluation.folder import FaceSet, evaluate_folder
 from darface_plugin.method.config import DArFaceConfig
+from darface_plugin.method.deformer import AdversarialDeformer
 from darface_plugin.models.weights import to_plain_state_dict
 from darface_plugin.plugin.preview import save_preview
 from darface_plugin.training import loop
@@ -89,7 +90,7 @@ def run_study(
     write_json(settings, output_directory / "config.json")
     preview_indices = torch.linspace(0, image_count - 1, PREVIEW_IMAGE_COUNT).long()
     preview_images = to_model_input(training_set.images[preview_indices])
-    save_preview(preview_images, configs[recipes[-1]], output_directory / "preview.png")
+    save_preview(preview_images, AdversarialDeformer(configs[recipes[-1]]), output_directory / "preview.png")
 
     sides = (16,) if test_directory else ()  # The built-in test set already has that condition.
     result_rows: list[dict[str, Any]] = []

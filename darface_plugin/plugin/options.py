@@ -1,0 +1,81 @@
+"""What `DArFace.attach` reads from its `cfg`, combined with its other arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from darface_plugin._utils.validators import NumberValidator
+from darface_plugin.errors import make_input_error
+from darface_plugin.method.config import VALIDATORS, DArFaceConfig
+from darface_plugin.method.deformer import AdversarialDeformer
+from darface_plugin.method.settings import extract_settings, merge_settings
+from darface_plugin.plugin.objective import ConsistencyLoss
+
+DEFAULT_LOG_INTERVAL = 100
+
+
+class AttachOptions(NamedTuple):
+    """The validated options of a run. The fields have the names of a host config's keys."""
+
+    darface: DArFaceConfig
+    deformer: AdversarialDeformer
+    consistency_loss: ConsistencyLoss | None
+    seed: int
+    total_step: int | None
+    frequent: int
+    output: Path | None
+    init_from: Any
+
+
+def resolve_options(
+    cfg: Any, total_steps: int | None, deformer: AdversarialDeformer | None, consistency_loss: ConsistencyLoss | None
+) -> AttachOptions:
+    """Read the options. An argument takes precedence over the key of `cfg` that has its meaning."""
+
+    def get_value(name: str, default: Any = None, argument: Any = None) -> Any:
+        value = cfg.get(name) if isinstance(cfg, Mapping) else getattr(cfg, name, None)
+        return next((option for option in (argument, value) if option is not None), default)
+
+    deformer = get_value("deformer", AdversarialDeformer(), deformer)
+    consistency_loss = get_value("consistency_loss", None, consistency_loss)
+    check_extensions(deformer, consistency_loss)
+    assert deformer is not None
+    config = merge_settings(extract_settings(cfg), deformer.explicit_settings, "the deformer")
+    VALIDATORS["total_steps"].check("total_steps", total_steps, "Pass the number of steps of the whole run.")
+    step_count = config.total_steps or get_value("total_step", None, total_steps)
+    log_interval = get_value("frequent", DEFAULT_LOG_INTERVAL)
+    NumberValidator(0).check("frequent", log_interval, "Give the number of steps between log lines, or 0 for none.")
+    output = get_value("output")
+    return AttachOptions(
+        darface=config,
+        deformer=deformer,
+        consistency_loss=consistency_loss,
+        seed=get_value("seed", torch.initial_seed(), config.seed),
+        total_step=int(step_count) if step_count else None,
+        frequent=int(log_interval),
+        output=Path(output) if output else None,
+        init_from=get_value("init_from"),
+    )
+
+
+def check_extensions(deformer: object, consistency_loss: object) -> None:
+    """Raise a DArFaceError unless each argument is None or is usable in training."""
+    if consistency_loss is not None and (not callable(consistency_loss) or isinstance(consistency_loss, type)):
+        remedy = "Pass a function or a module that maps (f_global, f_local) to a scalar."
+        raise make_input_error("consistency_loss", "a function", repr(consistency_loss), remedy)
+    if deformer is None:
+        return
+    if not isinstance(deformer, AdversarialDeformer):
+        remedy = "Pass AdversarialDeformer(extra_deformations=[...])."
+        raise make_input_error("deformer", "an AdversarialDeformer", repr(deformer), remedy)
+    try:
+        inspect.signature(deformer.search).bind("network", "images", "loss", local=0, step=None)
+    except TypeError as error:
+        remedy = "Define it as search(self, network, images, loss, **options), and pass the options on to super()."
+        subject = f"{type(deformer).__name__}.search"
+        raise make_input_error(subject, "a method that takes `local` and `step`", error, remedy) from None
