@@ -15,7 +15,9 @@ from darface_plugin.method.normalization import MEAN_VALIDATOR, STD_VALIDATOR, C
 from darface_plugin.method.splitter import BatchSplitter
 from darface_plugin.method.tensors import FACE_SIZE
 
+_GRADIENT_SEARCH = {"search": True, "search_candidates": 1}
 _PAPER: dict[str, Any] = {
+    **_GRADIENT_SEARCH,
     "ratios": (0.75, 0.15, 0.10),
     "quality_probability": 0.2,
     "quality_side": None,
@@ -43,7 +45,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 SEARCH_SETTINGS = frozenset({"search", "search_steps", "search_candidates"})
 EARLIER_DEFAULTS: dict[str, Any] = {
-    "search_candidates": 1,
+    **_GRADIENT_SEARCH,
     "global_rotation": True,
     "global_scale": True,
     "global_shift": True,
@@ -93,7 +95,8 @@ class DArFaceConfig:
         quality_probability: The probability of each of the crop, the resolution loss and the photometric jitter.
         quality_side: The smallest side of that resolution loss, in pixels. None selects the paper's distribution.
         quality_on_views: Whether the quality augmentations are also applied to the views.
-        search: Whether the search takes gradient steps. If False, each step takes a random direction.
+        search: Whether the search takes gradient steps. If False, each step takes a random direction. Giving `search`
+            or `search_steps` selects the paper's search: `search` then defaults to True, and `search_candidates` to 1.
         search_candidates: The number of random views of each image, of which the search keeps the hardest. Any
             gradient steps start from that one.
         search_during_ramp: If False, directions are random until the ramp ends. It needs `curriculum="steps"`.
@@ -142,8 +145,8 @@ class DArFaceConfig:
     quality_probability: float = 0.3
     quality_side: float | None = 12
     quality_on_views: bool = False
-    search: bool = True
-    search_candidates: int = 1
+    search: bool = False
+    search_candidates: int = 4
     search_during_ramp: bool = True
     search_steps: int = 1
     global_spread: float = 0.05
@@ -188,6 +191,8 @@ class DArFaceConfig:
             check_setting(name, value)
 
         values = {**RECIPES[explicit.get("recipe", "darface")], **explicit}
+        if "search" in explicit or "search_steps" in explicit:
+            values = {**_GRADIENT_SEARCH, **values}
         delays_search = not values.get("search_during_ramp", True)
         if "ramp" in values or delays_search:
             values.setdefault("curriculum", "steps")

@@ -45,7 +45,7 @@ def test_batch_is_ordered_clean_global_local():
 @pytest.mark.parametrize(
     ("recipe", "expected_names"),
     [
-        ("darface", {*LOSS_TERMS, "random_share", "strength", "accuracy"}),
+        ("darface", {*LOSS_TERMS, "random_share", "search_gain", "strength", "accuracy"}),
         ("paper", {*LOSS_TERMS, "random_share"}),
         ("aroface", {"clean", "global", "total", "random_share"}),
         ("augment", {"clean", "total"}),
