@@ -6,25 +6,24 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from darface_plugin._utils.experimental import is_experimental_gpu_enabled
 from darface_plugin.errors import make_input_error
 from darface_plugin.method.deformer import AdversarialDeformer
-from darface_plugin.method.frozen import freeze_network
 from darface_plugin.method.normalized_network import NormalizedNetwork
 from darface_plugin.method.views import HeadLoss, Views, make_views
-from darface_plugin.speed.allocator import retain_freed_memory
-from darface_plugin.speed.attached_backbone import AttachedBackboneTuner
-from darface_plugin.speed.cpu_layers import install_cpu_layers
-from darface_plugin.speed.graphs import AddressTracker, Replayer
+from darface_plugin.speed import backbones
+from darface_plugin.speed.cpu_layers import remove_cpu_layers
+from darface_plugin.speed.graphs import GraphedForward, Replayer, StateTracker, call_eagerly
 
 
 class Augmenter:
-    """Builds each DArFace batch. With `config.tune`, the search and the batch are channels-last.
+    """Builds each DArFace batch.
 
-    On a GPU, the search is replayed as CUDA graphs, and the backbone may be compiled until `restore_backbone`. On
-    the CPU, the backbone has faster layers until `restore_layers`.
+    With `config.tune`, the search is replayed as CUDA graphs, and the recognized networks in the backbone are tuned
+    from each call until `restore_layers`.
     """
 
     def __init__(
@@ -38,14 +37,13 @@ class Augmenter:
         self._config = config = deformer.config
         self._head_loss = head_loss
         self._network = NormalizedNetwork(backbone, config.make_normalization(), select_embeddings)
-        self._addresses = AddressTracker(backbone)
-        self._backbone_tuner = AttachedBackboneTuner(backbone)
+        self._state = StateTracker(backbone, deformer)
         self._has_inspected_backbone = False
-        self._uses_cpu_layers = False
-        self._modified_layers: list[nn.Module] = []
+        self._tunable_networks: list[nn.Module] = []
+        self._handles: list[RemovableHandle] = []
         self._search = True
         self._skip_images = False
-        self.replayer = Replayer(self._make_views, _call_eagerly)
+        self.replayer = Replayer(self._make_views)
 
     def __call__(
         self,
@@ -64,46 +62,50 @@ class Augmenter:
             self._has_inspected_backbone = True
         self._search = search
         self._skip_images = skip_images
-        if self._uses_cpu_layers:
-            self._modified_layers += install_cpu_layers(self._network)
+        self.restore_layers()
+        for network in self._tunable_networks:
+            self._handles += backbones.register_tuning_hooks(network)
+        if self._config.tune and not images.is_cuda:
             # At strength 0 every view is discarded. Only on the CPU can that be read without a host sync.
             self._search = search and not (skip_images and strength == 0)
-        uses_graphs = self._config.tune and images.is_cuda
-        if uses_graphs:
-            self._backbone_tuner.begin_step(images, self._network.layout or torch.contiguous_format)
-        if measures_gain or not uses_graphs:
-            return self._make_views(_call_eagerly, images, labels, samples, strength, measures_gain)
-        key = (self._addresses.get_cache_key(), self._deformer.config, search, skip_images)
+        if measures_gain or not (self._config.tune and images.is_cuda):
+            return self._make_views(call_eagerly, images, labels, samples, strength, measures_gain)
+        key = (self._state.get_cache_key(), self._deformer.config, search, skip_images)
         return Views(*self.replayer(key, images, labels, samples, strength))
 
     def restore_layers(self) -> None:
-        """Remove the faster CPU layers, so that the backbone is unmodified between steps."""
-        while self._modified_layers:
-            del self._modified_layers.pop().forward
+        """Remove the tuning hooks, so that the backbone is unmodified between steps."""
+        while self._handles:
+            self._handles.pop().remove()
 
     def restore_backbone(self) -> None:
         """Undo all changes to the backbone."""
         self.restore_layers()
-        self._backbone_tuner.restore_backbone()
+        for network in self._tunable_networks:
+            remove_cpu_layers(network)  # They remain only if a forward pass has raised.
+            if isinstance(network.forward, GraphedForward):
+                del network.forward
 
     def _inspect_backbone(self, images: Tensor) -> None:
         backbone = self._network.network
-        self._uses_cpu_layers = self._config.tune and images.device.type == "cpu" and not _is_compiled(backbone)
-        if self._uses_cpu_layers:
-            retain_freed_memory()
         try:
             inspect.signature(backbone.forward).bind(images)
         except TypeError as error:
             if self._deformer.config.calls_network and self._config.ratios[1]:
                 remedy = "The search passes only images. Give the other parameters defaults, or set search=False."
                 raise make_input_error("backbone", "a forward that needs only images", error, remedy) from None
+        if not self._config.tune:
             return
-        if self._config.tune and supports_channels_last(backbone, images):
-            self._network.layout = torch.channels_last
+        self._tunable_networks = backbones.find_tunable_networks(backbone)
+        if not images.is_cuda:
+            backbones.retain_freed_memory()
+        elif is_experimental_gpu_enabled():
+            for network in self._tunable_networks:
+                backbones.install_graphs(network)
 
     def _make_views(
         self,
-        call_eagerly: Callable[..., Tensor],
+        call_outside_graph: Callable[..., Tensor],
         images: Tensor,
         labels: Tensor,
         samples: Tensor,
@@ -111,10 +113,10 @@ class Augmenter:
         measures_gain: bool = False,
     ) -> Views:
         def compute_direction(embeddings: Tensor, labels: Tensor) -> Tensor:
-            return call_eagerly(embeddings, self._head_loss.compute_direction, embeddings, labels)
+            return call_outside_graph(embeddings, self._head_loss.compute_direction, embeddings, labels)
 
         def compare_candidates(embeddings: Tensor, labels: Tensor) -> Tensor:
-            return call_eagerly(embeddings[..., 0], self._head_loss.compare_candidates, embeddings, labels)
+            return call_outside_graph(embeddings[..., 0], self._head_loss.compare_candidates, embeddings, labels)
 
         views = make_views(
             self._deformer,
@@ -128,25 +130,3 @@ class Augmenter:
             measures_gain=measures_gain,
         )
         return views._replace(images=self._network.prepare_input(views.images))
-
-
-def _call_eagerly(template: Tensor, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-    """Call `function` outside any CUDA graph. A capture allocates its result like `template`."""
-    return function(*arguments)
-
-
-def supports_channels_last(backbone: nn.Module, images: Tensor) -> bool:
-    """Return whether `backbone` has convolutions and accepts channels-last input, which `Tensor.view` may reject."""
-    if not any(isinstance(module, nn.Conv2d) for module in backbone.modules()):
-        return False
-    try:
-        with torch.no_grad(), freeze_network(backbone):
-            backbone(images[:2].contiguous(memory_format=torch.channels_last))
-    except RuntimeError:
-        return False
-    return True
-
-
-def _is_compiled(network: nn.Module) -> bool:
-    modules = network.modules()
-    return any(hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) for module in modules)

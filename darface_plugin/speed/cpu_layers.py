@@ -1,4 +1,7 @@
-"""Faster layers for training on the CPU, where torch's PReLU and BatchNorm take a quarter to half of a step."""
+"""Faster layers for training on the CPU, where torch's PReLU and BatchNorm take a quarter to half of a step.
+
+The backward passes work in place. Where one is itself differentiated or vectorized, it uses torch's operators instead.
+"""
 
 from __future__ import annotations
 
@@ -8,55 +11,42 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from darface_plugin.speed import winograd
+from darface_plugin.speed.recognition import is_plain_backward
 
 NON_CHANNEL_DIMS = (0, 2, 3)
 
 
-def install_cpu_layers(backbone: nn.Module) -> list[nn.Module]:
-    """Override `forward` on the supported layers of `backbone`, in place, and return those layers.
-
-    Classes and the state dict are unchanged. `del layer.forward` undoes the override. A layer that already has one is
-    skipped.
-    """
-    changed_layers = []
-    for layer in backbone.modules():
-        forward = _select_forward(layer)
-        if forward and "forward" not in vars(layer):
-            layer.forward = MethodType(forward, layer)  # type: ignore[method-assign]
-            changed_layers.append(layer)
-    return changed_layers
+def install_cpu_layers(network: nn.Module) -> None:
+    """Override `forward` on the supported layers of a recognized `network`. Classes and weights are unchanged."""
+    for layer in network.modules():
+        if type(layer) in _FORWARDS:
+            layer.forward = MethodType(_FORWARDS[type(layer)], layer)  # type: ignore[method-assign]
 
 
-def _select_forward(layer: nn.Module) -> Callable | None:
-    """Return the optimized `forward` for `layer`, if any. Subclasses are excluded, since they may override it."""
-    if type(layer) is nn.PReLU:
-        return _forward_prelu
-    if type(layer) is nn.BatchNorm2d and layer.affine and layer.track_running_stats:
-        return _forward_batch_norm
-    if type(layer) is nn.Conv2d and layer.groups > 1 and max(layer.stride) > 1:
-        return _forward_strided_depthwise
-    if type(layer) is nn.Conv2d and winograd.is_supported_layer(layer):
-        return _forward_winograd
-    return None
+def remove_cpu_layers(network: nn.Module) -> None:
+    """Undo `install_cpu_layers`."""
+    for layer in network.modules():
+        if getattr(layer.forward, "__func__", None) in _FORWARDS.values():
+            del layer.forward
 
 
-def _forward_winograd(layer: nn.Conv2d, x: Tensor) -> Tensor:
-    if not (_supports_custom_backward(x) and winograd.is_suitable_input(x)):
-        return nn.Conv2d.forward(layer, x)
-    output = winograd.convolve(x, layer.weight)
-    return output if layer.bias is None else output.add_(_broadcast_channels(layer.bias))
+def preserve_gradient_layout(tensor: Tensor) -> Tensor:
+    """Return an alias of a contiguous `tensor` whose backward pass makes the gradient contiguous, as `view` needs."""
+    return tensor.flatten().view_as(tensor) if tensor.requires_grad and tensor.is_contiguous() else tensor
 
 
-def _forward_strided_depthwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
-    """Run in float32 under bfloat16 autocast, where oneDNN's backward pass takes 20 times as long."""
-    is_autocast = x.dtype == torch.bfloat16 and layer.weight.dtype != torch.bfloat16
-    if not (x.requires_grad and is_autocast):
-        return nn.Conv2d.forward(layer, x)
-    with torch.autocast("cpu", enabled=False):
-        return nn.Conv2d.forward(layer, x.float()).bfloat16()
+def _forward_convolution(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    weight = preserve_gradient_layout(layer.weight)
+    if _supports_custom_backward(x) and winograd.is_supported_layer(layer) and winograd.is_suitable_input(x):
+        output = winograd.convolve(x, weight)
+        return output if layer.bias is None else output.add_(_broadcast_channels(layer.bias))
+    is_autocast = x.dtype == torch.bfloat16 and weight.dtype != torch.bfloat16
+    if is_autocast and x.requires_grad and layer.groups > 1 and max(layer.stride) > 1:
+        with torch.autocast("cpu", enabled=False):  # oneDNN's backward pass takes 20 times as long in bfloat16.
+            return layer._conv_forward(x.float(), weight, layer.bias).bfloat16()
+    return layer._conv_forward(x, weight, layer.bias)
 
 
 def _forward_prelu(layer: nn.PReLU, x: Tensor) -> Tensor:
@@ -68,7 +58,7 @@ def _forward_prelu(layer: nn.PReLU, x: Tensor) -> Tensor:
 
 
 def _forward_batch_norm(layer: Any, x: Tensor) -> Tensor:
-    if _supports_custom_backward(x):
+    if _supports_custom_backward(x) and layer.affine and layer.track_running_stats:
         if layer.training and layer.momentum is not None:
             layer.num_batches_tracked.add_(1)
             return _TrainingBatchNorm.apply(x, layer.weight, layer.bias, layer)
@@ -78,16 +68,16 @@ def _forward_batch_norm(layer: Any, x: Tensor) -> Tensor:
     return nn.BatchNorm2d.forward(layer, x)
 
 
-# pickle stores a bound method by its name. With this name, an unpickled backbone has torch's standard layers.
-_forward_prelu.__name__ = "forward"
-_forward_batch_norm.__name__ = "forward"
-_forward_strided_depthwise.__name__ = "forward"
-_forward_winograd.__name__ = "forward"
+_FORWARDS: dict[type, Callable] = {
+    nn.Conv2d: _forward_convolution,
+    nn.PReLU: _forward_prelu,
+    nn.BatchNorm2d: _forward_batch_norm,
+}
 
 
 def _supports_custom_backward(x: Tensor) -> bool:
-    """Return whether `x` is a full-precision feature map that requires a gradient, outside of JIT tracing."""
-    return x.requires_grad and x.ndim == 4 and x.dtype in (torch.float32, torch.float64) and not torch.jit.is_tracing()
+    """Return whether `x` is a full-precision feature map that requires a gradient."""
+    return x.requires_grad and x.ndim == 4 and x.dtype in (torch.float32, torch.float64)
 
 
 def _broadcast_channels(values: Tensor) -> Tensor:
@@ -102,9 +92,11 @@ class _PReLU(torch.autograd.Function):
         return torch.prelu(x, slope)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         x, slope = ctx.saved_tensors
+        if not is_plain_backward(grad_output):
+            grad_slope = (grad_output * x.clamp(max=0)).sum(NON_CHANNEL_DIMS).sum_to_size(slope.shape)
+            return torch.where(x > 0, grad_output, grad_output * _broadcast_channels(slope)), grad_slope
         grad_positive = torch.ops.aten.threshold_backward(grad_output, x, 0)  # Zero where x <= 0.
         if not ctx.needs_input_grad[1]:
             return grad_positive.lerp_(grad_output, _broadcast_channels(slope)), None
@@ -123,12 +115,17 @@ class _TrainingBatchNorm(torch.autograd.Function):
             x, weight, bias, layer.running_mean, layer.running_var, True, layer.momentum, layer.eps
         )
         ctx.save_for_backward(x, weight, mean, inverse_std)
+        ctx.eps = layer.eps
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
         x, weight, mean, inverse_std = ctx.saved_tensors
+        if not is_plain_backward(grad_output):
+            gradients = torch.ops.aten.native_batch_norm_backward(
+                grad_output, x, weight, None, None, mean, inverse_std, True, ctx.eps, [True] * 3
+            )
+            return (*gradients, None)
         count_per_channel = x.numel() // len(mean)
         scale = weight * inverse_std
         buffer = (x - _broadcast_channels(mean)).mul_(grad_output)
@@ -153,6 +150,5 @@ class _FrozenBatchNorm(torch.autograd.Function):
         return nn.BatchNorm2d.forward(layer, x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return grad_output * ctx.scale, None

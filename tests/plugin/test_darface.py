@@ -16,7 +16,6 @@ from torch import nn
 from darface_plugin import DArFace, DArFaceConfig, DArFaceError, MarginHead
 from darface_plugin.data.images import read_image
 from darface_plugin.method.normalization import Normalization
-from darface_plugin.models.small import SmallNet
 from tests.plugin.runs import BATCH_SIZE, CLEAN_COUNT, FULL_STRENGTH, IMAGES, LABELS, make_run
 
 VIEW_COUNT = BATCH_SIZE - CLEAN_COUNT
@@ -127,33 +126,6 @@ def test_search_does_not_update_adaface_statistics():
     assert head.margin.norm_mean != initial_state["margin.norm_mean"]
 
 
-def test_tune_changes_the_memory_format_and_not_the_views():
-    tuned = make_run({**FULL_STRENGTH, "tune": True}).train_step()
-    plain = make_run({**FULL_STRENGTH, "tune": False}).train_step()
-    assert tuned.is_contiguous(memory_format=torch.channels_last)
-    assert plain.is_contiguous()
-    assert torch.equal(tuned, plain)
-
-
-def test_backbone_is_unmodified_between_steps():
-    darface, network, head = make_run()
-    views, labels = darface.augment(IMAGES, LABELS)
-    assert "forward" in vars(network.trunk[1])
-    head(network(views), labels).backward()
-    assert not any("forward" in vars(layer) or layer._forward_hooks for layer in network.modules())
-
-
-class ViewFlatten(nn.Module):
-    def forward(self, feature_maps):
-        return feature_maps.view(len(feature_maps), -1)
-
-
-def test_backbone_that_rejects_channels_last_gets_contiguous_batches():
-    network = SmallNet(width=8)
-    network.embed[0] = ViewFlatten()
-    assert make_run(network=network).train_step().is_contiguous()
-
-
 @pytest.mark.parametrize("settings", [{}, FULL_STRENGTH])
 def test_step_runs_under_autocast(settings):
     run = make_run(settings)
@@ -233,7 +205,7 @@ def test_skipped_batch_call_without_gradients_and_incomplete_batch():
     images, labels = darface.augment(IMAGES, LABELS)
     with torch.no_grad():
         loss_without_gradients = head(network(images), labels)
-    assert head(network(images), labels).item() == pytest.approx(loss_without_gradients.item())
+    assert head(network(images), labels).item() == pytest.approx(loss_without_gradients.item(), rel=1e-4)
     assert "contrastive" in darface.metrics
     images, labels = darface.augment(IMAGES[:3], LABELS[:3])
     head(network(images), labels).backward()

@@ -9,7 +9,7 @@ from torch import nn
 
 from darface_plugin import DArFace, DArFaceConfig, MarginHead
 from darface_plugin.models.small import SmallNet
-from darface_plugin.speed.step_graphs import GraphedForward
+from darface_plugin.speed.graphs import GraphedForward
 from tests.support import make_smooth_images
 
 pytestmark = pytest.mark.cuda

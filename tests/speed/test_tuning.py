@@ -1,24 +1,19 @@
 """Each optimization of `darface train` gives the same result as the unoptimized path."""
 
-import contextlib
 import copy
-import functools
 import json
 import pickle
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from darface_plugin.models.small import SmallNet
-from darface_plugin.speed import compiling, step_graphs
-from darface_plugin.speed.compiling import compile_blocks
+from darface_plugin.speed.backbones import tune_backbone
 from darface_plugin.speed.cpu_layers import install_cpu_layers
-from darface_plugin.speed.graphs import WARM_UP_CALLS
-from darface_plugin.speed.step_graphs import GraphedForward
+from darface_plugin.speed.graphs import GraphedForward
 from tests.support import make_smooth_images
 
 
@@ -56,107 +51,15 @@ def test_cpu_layers_match_torch(training, trainable, memory_format):
 
 
 @pytest.mark.parametrize("copy_network", [copy.deepcopy, copy_through_pickle])
-@pytest.mark.parametrize("tune_for_gpu", [False, True])
-def test_copy_of_tuned_backbone_uses_its_own_weights(copy_network, tune_for_gpu):
-    network = nn.Sequential(SmallNet().trunk, nn.PReLU())
-    images = make_smooth_images(2)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_copy_of_tuned_backbone_uses_its_own_weights(copy_network, device):
+    network = tune_backbone(SmallNet(width=4)).to(device)
+    images = make_smooth_images(2).to(device)
     expected = network(images)
-    if tune_for_gpu:
-        pytest.importorskip("torch._dynamo")
-        compile_blocks(network)
-        network.forward = GraphedForward(network)
-    else:
-        install_cpu_layers(network)
     network_copy = copy_network(network)
     for parameter in network.parameters():
         nn.init.zeros_(parameter)
     torch.testing.assert_close(network_copy(images), expected)
-
-
-def get_dynamo_settings():
-    config = torch._dynamo.config
-    return config.cache_size_limit, config.optimize_ddp, config.suppress_errors
-
-
-@pytest.fixture
-def compiler_backend(monkeypatch):
-    """Makes `compile_blocks` compile on the CPU. Yields the backend, a mock whose `side_effect` the test sets."""
-    if torch.__version__ < "2.5":
-        pytest.skip("blocks are compiled only with torch 2.5 or later")
-    backend = mock.Mock()
-    compile_with_mock = functools.partial(torch.compile, backend=lambda graph, inputs: backend(graph))
-    monkeypatch.setattr(torch, "compile", compile_with_mock)
-    monkeypatch.setattr(compiling, "_should_compile", lambda x: True)
-    monkeypatch.setattr(compiling, "_make_forward", functools.cache(compiling._make_forward.__wrapped__))
-    torch.compiler.reset()
-    yield backend
-    torch.compiler.reset()
-
-
-def test_dynamo_settings_apply_only_to_compiled_blocks(compiler_backend):
-    settings_during_compilation = []
-
-    def record_settings(graph):
-        settings_during_compilation.append(get_dynamo_settings())
-        return graph.forward
-
-    compiler_backend.side_effect = record_settings
-    original_settings = get_dynamo_settings()
-    shape_count = 10  # More than dynamo's default cache size.
-    network = nn.Sequential(nn.PReLU(), nn.PReLU())
-    compile_blocks(network)
-    for width in [*range(1, shape_count + 1), 1]:
-        features = torch.full((2, width), -16.0, requires_grad=True)
-        torch.testing.assert_close(network(features), features / 16)
-        assert get_dynamo_settings() == original_settings
-    assert settings_during_compilation == [(64, False, True)] * shape_count
-
-
-def test_compiler_failure_is_suppressed_only_in_compiled_blocks(compiler_backend):
-    compiler_backend.side_effect = RuntimeError("no C compiler")
-    block = nn.PReLU()
-    compile_blocks(block)
-    assert block(torch.tensor([-4.0])).item() == -1
-    assert compiler_backend.called
-    with pytest.raises(RuntimeError, match="no C compiler"):
-        torch.compile(lambda x: x + 1)(torch.ones(1))
-
-
-class FakeCudaTensor(torch.Tensor):
-    is_cuda = True
-
-
-@pytest.mark.parametrize("capture_error", [None, RuntimeError("invalid capture")])
-def test_capture_runs_eager_forward_and_is_not_retried_after_failure(monkeypatch, caplog, capture_error):
-    """With torch.cuda's graph API mocked, so this covers the control flow and not the replayed values."""
-    pytest.importorskip("torch.func")
-    capture_graph = mock.Mock(return_value=contextlib.nullcontext(), side_effect=capture_error)
-    monkeypatch.setattr(torch.cuda, "graph", capture_graph)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: mock.Mock())
-    monkeypatch.setattr(step_graphs, "use_capture_stream", contextlib.nullcontext)
-    monkeypatch.setattr(step_graphs, "detect_host_syncs", contextlib.nullcontext)
-    network = nn.Sequential(nn.Linear(3, 2))
-    network.forward = GraphedForward(network)
-    network[0].forward = eager_forward = mock.Mock(wraps=network[0].forward)
-    replay_count = 2
-    for batch_size in (4, 5):  # A new shape restarts the warm-up.
-        for _ in range(WARM_UP_CALLS + replay_count):
-            network(torch.ones(batch_size, 3).as_subclass(FakeCudaTensor)).sum().backward()
-
-    recording = network.forward.recording
-    if capture_error:
-        assert recording is None
-        assert capture_graph.call_count == 1
-        assert eager_forward.call_count == 2 * (WARM_UP_CALLS + replay_count)
-        assert "without CUDA graphs" in caplog.text
-    else:
-        assert eager_forward.call_count == 2 * (WARM_UP_CALLS + 1)
-        assert recording.forward_graph.replay.call_count == replay_count
-        assert recording.backward_graph.replay.call_count == replay_count
-        hook = mock.Mock(return_value=None)
-        network[0].register_forward_hook(hook)
-        network(torch.ones(5, 3).as_subclass(FakeCudaTensor))
-        assert hook.called
 
 
 @pytest.fixture

@@ -77,7 +77,11 @@ def test_float32_layer_is_within_rounding_error_of_float64(winograd_calls, bias,
     ],
 )
 def test_other_convolutions_are_unchanged(options):
-    assert install_cpu_layers(nn.Conv2d(128, 128, **{"kernel_size": 3, "padding": 1, **options})) == []
+    layer = nn.Conv2d(128, 128, **{"kernel_size": 3, "padding": 1, **options})
+    images = make_images()
+    expected = layer(images)
+    install_cpu_layers(layer)
+    assert torch.equal(layer(images), expected)
 
 
 @contextlib.contextmanager

@@ -31,8 +31,8 @@ def faces_directory(tmp_path_factory):
 @pytest.mark.parametrize(("settings", "expected"), [({"recipe": "off"}, False), ({"tune": False}, False), ({}, True)])
 def test_only_tune_changes_the_allocator(monkeypatch, settings, expected):
     library = mock.Mock()
-    monkeypatch.setattr("darface_plugin.speed.allocator.ctypes.CDLL", lambda name: library)
-    monkeypatch.setattr("darface_plugin.speed.allocator.platform.libc_ver", lambda: ("glibc", ""))
+    monkeypatch.setattr("darface_plugin.speed.backbones.ctypes.CDLL", lambda name: library)
+    monkeypatch.setattr("darface_plugin.speed.backbones.platform.libc_ver", lambda: ("glibc", ""))
     config = DArFaceConfig(**settings)
     classifier.train_classifier(
         data.load_built_in_faces(), config, steps=1, batch_size=8, seed=0, device=torch.device("cpu")

@@ -11,7 +11,7 @@ from darface_plugin.heads.margin_head import MarginHead
 from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.models.small import EMBEDDING_SIZE, SmallNet
 from darface_plugin.plugin.darface import DArFace
-from darface_plugin.speed.allocator import retain_freed_memory
+from darface_plugin.speed.backbones import retain_freed_memory
 from darface_plugin.training import loop
 from darface_plugin.training.demo.data import TrainingSet
 

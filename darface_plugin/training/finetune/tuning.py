@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from darface_plugin._utils.experimental import is_experimental_gpu_enabled
-from darface_plugin.speed.step_graphs import GraphedForward
+from darface_plugin.speed.graphs import GraphedForward
 from darface_plugin.training import loop
 from darface_plugin.training.finetune.config import FinetuneConfig
 from darface_plugin.training.finetune.footage import Footage

@@ -4,7 +4,7 @@ from torch import nn
 WIDTHS = {"tiny": 8, "r18": 12}
 
 
-class Tiny(nn.Module):
+class IResNet(nn.Module):
     def __init__(self, width, dropout=0.0, fp16=False, num_features=512):
         super().__init__()
         self.fp16 = fp16
@@ -30,4 +30,4 @@ class Tiny(nn.Module):
 def get_model(name, **kwargs):
     if name not in WIDTHS:
         raise ValueError()
-    return Tiny(WIDTHS[name], **kwargs)
+    return IResNet(WIDTHS[name], **kwargs)
