@@ -2,6 +2,8 @@
 
     python benchmarks/loops.py path/to/arcface_torch path/to/ARoFace [--cases NETWORK:BATCH:CLASSES[:SAMPLE_RATE] ...]
 
+With `--baseline CHECKOUT`, it compares the three lines and `darface train` with those of another checkout instead.
+
 Each loop is the real script in its own process, with the same config and the same generated images. On a GPU all use
 fp16, as the host's configs do. After a warm-up, each loop is timed in alternation with `darface train`, and its result
 is the median ratio over those rounds. Peak memory is what torch reserves on a GPU after the warm-up, and the main
@@ -35,16 +37,28 @@ STEPS_PER_ROUND = 10 if HAS_CUDA else 1
 DISTINCT_IMAGE_COUNT = 256
 LABEL_STRIDE = 7919  # A prime, which spreads consecutive records over the classes.
 PACED_SCRIPT = Path(__file__).resolve().with_name("paced.py")
+CHECKOUT = Path(__file__).resolve().parents[1]
 
-# For each loop, the source tree in which it runs and the arguments of `darface`.
+
+class Loop(NamedTuple):
+    tree_name: str
+    """The source tree in which it runs."""
+    darface_arguments: str
+    checkout: Path = CHECKOUT
+    is_experimental: bool = False
+
+
 LOOPS = {
-    "host": ("host", "run train_v2.py"),
-    "ARoFace": ("aroface", "run train_v2.py"),
-    "three lines": ("host", "run patched.py"),
-    "train, off": ("host", "train --set darface.recipe=off --set darface.tune=True"),
-    "train": ("host", "train"),
+    "host": Loop("host", "run train_v2.py"),
+    "ARoFace": Loop("aroface", "run train_v2.py"),
+    "three lines": Loop("host", "run patched.py"),
+    "train, off": Loop("host", "train --set darface.recipe=off --set darface.tune=True"),
+    "train": Loop("host", "train"),
 }
+if HAS_CUDA:
+    LOOPS["three lines, experimental"] = LOOPS["three lines"]._replace(is_experimental=True)
 REFERENCE_LOOP = "train"
+BASELINE_LOOP_NAMES = ("train", "three lines")
 AROFACE_SETTINGS = {"eta_scale": 0.1, "eta_t": 0.1, "eta_theta": 0.1, "ratio": 0.75}  # From ARoFace's own configs.
 
 
@@ -56,8 +70,8 @@ class Measurement(NamedTuple):
 class TrainingProcess:
     """A training loop in a subprocess, which runs steps only on request. paced.py describes the protocol."""
 
-    def __init__(self, workspace, loop_name, config):
-        tree_name, darface_arguments = LOOPS[loop_name]
+    def __init__(self, workspace, loop, config):
+        tree_name, darface_arguments, checkout, is_experimental = loop
         run_directory = Path(tempfile.mkdtemp(prefix="run", dir=workspace))
         settings = {**config, "output": str(run_directory / "output")}
         if tree_name == "aroface":
@@ -65,6 +79,7 @@ class TrainingProcess:
         config_path = f"configs/{run_directory.name}.py"
         (workspace / tree_name / config_path).write_text(f"config = {settings!r}\n")
 
+        python_path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
         read_descriptor, write_descriptor = os.pipe()
         self.responses = os.fdopen(read_descriptor)
         self.log_path = run_directory / "log.txt"
@@ -72,6 +87,7 @@ class TrainingProcess:
             self.process = subprocess.Popen(
                 [sys.executable, PACED_SCRIPT, str(write_descriptor), *darface_arguments.split(), config_path],
                 cwd=workspace / tree_name,
+                env={**os.environ, "PYTHONPATH": python_path, "DARFACE_EXPERIMENTAL_GPU": str(int(is_experimental))},
                 stdin=subprocess.PIPE,
                 stdout=log_file,
                 stderr=log_file,
@@ -108,9 +124,9 @@ class TrainingProcess:
         self.process.wait()
 
 
-def start_process(stack, workspace, loop_name, config):
+def start_process(stack, workspace, loop, config):
     """Start a TrainingProcess that is closed when the ExitStack `stack` exits."""
-    return stack.enter_context(contextlib.closing(TrainingProcess(workspace, loop_name, config)))
+    return stack.enter_context(contextlib.closing(TrainingProcess(workspace, loop, config)))
 
 
 def write_dataset(directory, image_count, class_count):
@@ -151,7 +167,7 @@ def prepare_case(workspace, case, round_count):
 
 def populate_compile_cache(stack, workspace, configs):
     """Fill torch.compile's cache for all cases concurrently, which is much faster than one after another."""
-    processes = [start_process(stack, workspace, REFERENCE_LOOP, config) for config in configs]
+    processes = [start_process(stack, workspace, LOOPS[REFERENCE_LOOP], config) for config in configs]
     for process in processes:
         process.read_response()
         process.request_steps(2)
@@ -160,16 +176,16 @@ def populate_compile_cache(stack, workspace, configs):
         process.close()
 
 
-def measure_case(stack, workspace, config, round_count):
+def measure_case(stack, workspace, loops, config, round_count):
     """Return a Measurement for each loop. Its time is its median ratio to the reference, times the reference's time."""
     prestarted_processes = {}
     if HAS_CUDA:  # On the CPU, five processes at once may not fit in memory.
-        prestarted_processes = {name: start_process(stack, workspace, name, config) for name in LOOPS}
+        prestarted_processes = {name: start_process(stack, workspace, loop, config) for name, loop in loops.items()}
     for process in prestarted_processes.values():  # No loop is timed while another is still starting.
         select.select([process.responses], [], [])
 
     def get_warm_process(loop_name):
-        process = prestarted_processes.get(loop_name) or start_process(stack, workspace, loop_name, config)
+        process = prestarted_processes.get(loop_name) or start_process(stack, workspace, loops[loop_name], config)
         process.warm_up()
         return process
 
@@ -177,7 +193,7 @@ def measure_case(stack, workspace, config, round_count):
     reference_measurements = []
     time_ratios = {}
     peak_bytes = {}
-    for loop_name in LOOPS:
+    for loop_name in loops:
         if loop_name == REFERENCE_LOOP:
             continue
         process = get_warm_process(loop_name)
@@ -196,21 +212,31 @@ def measure_case(stack, workspace, config, round_count):
     peak_bytes[REFERENCE_LOOP] = reference_measurements[-1].peak_bytes
 
     reference_seconds = statistics.median(reference.seconds_per_step for reference in reference_measurements)
-    return {name: Measurement(time_ratios[name] * reference_seconds, peak_bytes[name]) for name in LOOPS}
+    return {name: Measurement(time_ratios[name] * reference_seconds, peak_bytes[name]) for name in loops}
 
 
 def print_results(case, batch_size, results):
     """Print each loop's speed and memory, absolute and relative to the host and to ARoFace."""
     host = results["host"]
-    print(f"\n{case:22}   ms/step  images/s  x host  x ARoFace  peak GB  x host")
+    print(f"\n{case:25}   ms/step  images/s  x host  x ARoFace  peak GB  x host")
     for loop_name, (seconds, peak_bytes) in results.items():
         host_speedup = host.seconds_per_step / seconds
         aroface_speedup = results["ARoFace"].seconds_per_step / seconds
         speed_columns = f"{seconds * 1e3:9.1f} {batch_size / seconds:9.1f} {host_speedup:7.2f} {aroface_speedup:10.2f}"
         memory_columns = f"{peak_bytes / 1e9:8.2f} {peak_bytes / host.peak_bytes:7.2f}"
-        print(f"{loop_name:22} {speed_columns} {memory_columns}")
+        print(f"{loop_name:25} {speed_columns} {memory_columns}")
     method_cost = results["train"].seconds_per_step / results["train, off"].seconds_per_step
     print(f"A step with DArFace takes {method_cost:.2f} times as long as one with recipe off.", flush=True)
+
+
+def print_baseline_results(case, results):
+    """Print the speed and memory of each loop relative to the same loop of the other checkout."""
+    print(f"\n{case:25}   ms/step  baseline ms  speed-up  memory")
+    for loop_name in BASELINE_LOOP_NAMES:
+        seconds, peak_bytes = results[loop_name]
+        baseline_seconds, baseline_bytes = results[f"{loop_name}, baseline"]
+        time_columns = f"{seconds * 1e3:9.1f} {baseline_seconds * 1e3:12.1f} {baseline_seconds / seconds:9.2f}"
+        print(f"{loop_name:25} {time_columns} {peak_bytes / baseline_bytes:7.2f}", flush=True)
 
 
 def main():
@@ -219,7 +245,15 @@ def main():
     parser.add_argument("aroface", type=Path, help="the ARoFace directory")
     parser.add_argument("--cases", nargs="+", default=GPU_CASES if HAS_CUDA else CPU_CASES)
     parser.add_argument("--rounds", type=int, default=3, help="the number of measurements of each loop")
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="another checkout of this repository")
     arguments = parser.parse_args()
+    loops = LOOPS
+    if arguments.baseline:
+        if not (arguments.baseline / "darface_plugin").is_dir():
+            parser.error(f"--baseline {arguments.baseline} has no darface_plugin directory")
+        loops = {name: LOOPS[name] for name in BASELINE_LOOP_NAMES}
+        for name in BASELINE_LOOP_NAMES:
+            loops[f"{name}, baseline"] = LOOPS[name]._replace(checkout=arguments.baseline.resolve())
     hardware = torch.cuda.get_device_name() if HAS_CUDA else f"{torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {hardware}")
 
@@ -234,8 +268,11 @@ def main():
         if HAS_CUDA:
             populate_compile_cache(stack, workspace, configs)
         for case, config in zip(arguments.cases, configs):
-            results = measure_case(stack, workspace, config, arguments.rounds)
-            print_results(case, config["batch_size"], results)
+            results = measure_case(stack, workspace, loops, config, arguments.rounds)
+            if arguments.baseline:
+                print_baseline_results(case, results)
+            else:
+                print_results(case, config["batch_size"], results)
 
 
 if __name__ == "__main__":
