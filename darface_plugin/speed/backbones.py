@@ -113,7 +113,7 @@ def _end_call(network: nn.Module, inputs: tuple, output: object) -> None:
 
 def _restore_weight_layout(network: nn.Module, inputs: tuple) -> None:
     """Undo the channels-last weights if a script has added its own code, in which `Tensor.view` could fail."""
-    if inputs and is_plain_call(inputs[0]) and torch.is_grad_enabled() and not is_recognized(network):
+    if inputs and is_plain_call(inputs[0]) and not torch.is_inference_mode_enabled() and not is_recognized(network):
         network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 

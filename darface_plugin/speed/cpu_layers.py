@@ -39,7 +39,7 @@ def preserve_gradient_layout(tensor: Tensor) -> Tensor:
 
 def _forward_convolution(layer: nn.Conv2d, x: Tensor) -> Tensor:
     weight = preserve_gradient_layout(layer.weight)
-    if _supports_custom_backward(x) and winograd.is_supported_layer(layer) and winograd.is_suitable_input(x):
+    if _is_full_precision_map(x) and winograd.is_supported_layer(layer) and winograd.is_suitable_input(x):
         output = winograd.convolve(x, weight)
         return output if layer.bias is None else output.add_(_broadcast_channels(layer.bias))
     is_autocast = x.dtype == torch.bfloat16 and weight.dtype != torch.bfloat16
@@ -52,13 +52,13 @@ def _forward_convolution(layer: nn.Conv2d, x: Tensor) -> Tensor:
 def _forward_prelu(layer: nn.PReLU, x: Tensor) -> Tensor:
     if x.requires_grad and x.ndim == 4 and x.dtype == torch.bfloat16:
         return _PReLU.apply(x, layer.weight.bfloat16())
-    if _supports_custom_backward(x):
+    if x.requires_grad and _is_full_precision_map(x):
         return _PReLU.apply(x, layer.weight)
     return nn.PReLU.forward(layer, x)
 
 
 def _forward_batch_norm(layer: Any, x: Tensor) -> Tensor:
-    if _supports_custom_backward(x) and layer.affine and layer.track_running_stats:
+    if x.requires_grad and _is_full_precision_map(x) and layer.affine and layer.track_running_stats:
         if layer.training and layer.momentum is not None:
             layer.num_batches_tracked.add_(1)
             return _TrainingBatchNorm.apply(x, layer.weight, layer.bias, layer)
@@ -75,9 +75,8 @@ _FORWARDS: dict[type, Callable] = {
 }
 
 
-def _supports_custom_backward(x: Tensor) -> bool:
-    """Return whether `x` is a full-precision feature map that requires a gradient."""
-    return x.requires_grad and x.ndim == 4 and x.dtype in (torch.float32, torch.float64)
+def _is_full_precision_map(x: Tensor) -> bool:
+    return x.ndim == 4 and x.dtype in (torch.float32, torch.float64)
 
 
 def _broadcast_channels(values: Tensor) -> Tensor:

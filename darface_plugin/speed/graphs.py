@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -32,6 +33,8 @@ BLOCK_CLASS_NAMES = ("IBasicBlock", "DepthWise", "ConvBlock", "PReLU", "BatchNor
 MIN_CACHE_SIZE = 64  # Dynamo needs one cache entry for each block shape, in both train and eval mode.
 SCHEDULED_ATTRIBUTE_NAMES = ("training", "p", "momentum")  # What a loop changes in torch's own layers.
 
+_is_in_search = ContextVar("is_in_search", default=False)
+
 
 class StateTracker:
     """Tracks the state of `modules` that a graph would keep: the addresses of tensors, and Python scalars."""
@@ -51,6 +54,15 @@ class StateTracker:
                 elif isinstance(value, Tensor):
                     key.append(value.data_ptr() if value.is_cuda or value.numel() != 1 else value.item())
         return tuple(key)
+
+
+@contextmanager
+def _mark_search() -> Iterator[None]:
+    token = _is_in_search.set(True)
+    try:
+        yield
+    finally:
+        _is_in_search.reset(token)
 
 
 @contextmanager
@@ -123,7 +135,7 @@ class Replayer:
         if cache_key != self._cache_key:
             self._reset_state(cache_key)
         self._call_count += 1
-        with torch.cuda.device(tensors[0].device):
+        with torch.cuda.device(tensors[0].device), _mark_search():
             if self._is_capture_enabled and self._call_count == WARM_UP_CALLS:
                 return self._call_with_sync_detection(tensors)
             if self._is_capture_enabled and self._call_count == WARM_UP_CALLS + 1:
@@ -247,7 +259,8 @@ class GraphedForward:
         return getattr, (self._module, "forward")
 
     def _is_supported_call(self, images: Tensor) -> bool:
-        if not (is_plain_call(images) and images.is_cuda and torch.is_grad_enabled()):
+        # Other calls without gradients are validation, whose varying batch sizes would each recompile.
+        if not (is_plain_call(images) and images.is_cuda and (torch.is_grad_enabled() or _is_in_search.get())):
             return False
         if self._module.training and (images.requires_grad or self._observed_backward_passes not in (None, [True])):
             return False
