@@ -64,7 +64,10 @@ class RecordedCall:
         tensors = iter_tensors(self._arguments)
         self._label_ids = {id(tensor) for tensor in tensors if self._holds_labels(tensor)}
 
+    @torch.enable_grad()
     def __call__(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        if not embeddings.requires_grad:  # The loss is found among the head's outputs by its gradient.
+            return self(embeddings.detach().requires_grad_(), labels).detach()
         if self._takes_unit_embeddings:  # The loop may normalize between the backbone and the head.
             embeddings = F.normalize(embeddings)
 

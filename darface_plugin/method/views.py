@@ -111,6 +111,7 @@ def make_views(
         sources = views[clean_count:] if config.quality_on_views else images.index_select(0, view_indices)
         search_samples = torch.cat([columns["search"], columns["further_search"]], dim=1)[clean_count:]
         step = SearchStep(search_samples, strength, measures_gain)
+        step.random_share = samples.new_zeros(()) if config.calls_network else None
         objective = _LabelledObjective(head_loss, view_labels)
         views[clean_count:], parameters = deformer.search(network, sources, objective, local=local_count, step=step)
         measured = [step.random_share, step.gain]

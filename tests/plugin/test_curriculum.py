@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from torch import nn
 
 from darface_plugin import DArFace, DArFaceConfig, MarginHead
 from darface_plugin.heads.adapter import HeadAdapter
-from darface_plugin.plugin.curriculum import Curriculum
+from darface_plugin.plugin.curriculum import FIRST_WARNING_STEP, Curriculum
+from tests.conftest import ROOT
 from tests.method.test_views import UNCAPTURABLE_OPERATORS, OperatorTracer
 from tests.plugin.runs import BATCH_SIZE, CLEAN_COUNT, IMAGES, LABELS, make_run
 from tests.plugin.third_party import IMAGE_SIZE, WIDTH, Backbone
@@ -177,10 +180,70 @@ def test_three_line_run_of_an_earlier_release_keeps_the_step_ramp():
     original.darface.detach()  # Earlier releases stored nothing in the head's state dict.
     resumed = Trainer()
     resumed.load_checkpoint_of(original)
-    original.darface = DArFace.attach(original.network, original.head, {"curriculum": "steps"})
+    original.darface = DArFace.attach(original.network, original.head, {"curriculum": "steps", "search": True})
     original.train_steps(2)
     resumed.train_steps(2)
     assert torch.equal(resumed.head.weight, original.head.weight)
+
+
+def test_three_line_run_of_an_earlier_release_keeps_its_gradient_search_over_several_resumes():
+    original = Trainer(settings={"search": True})
+    original.train_steps(10)
+    head_state = original.head.state_dict()
+    del head_state._metadata[""]["darface"]["uses_earlier_search"]
+    resumed = Trainer()
+    resumed.network.load_state_dict(original.network.state_dict())
+    resumed.head.load_state_dict(head_state)
+    resumed_again = Trainer()
+    resumed_again.load_checkpoint_of(resumed)
+    for trainer in (original, resumed_again):
+        trainer.train_steps(2)
+    assert torch.equal(resumed_again.head.weight, original.head.weight)
+
+
+def test_strength_reaches_one_although_mixup_limits_the_accuracy():
+    torch.manual_seed(0)
+    adapter = HeadAdapter(MarginHead(128, 100))
+    curriculum = Curriculum(follows_progress=True, ramp_step_count=0)
+    for step in range(500):
+        labels = torch.randperm(100)[:64]
+        embeddings = F.normalize(adapter.matrix.detach()[labels])
+        mixed_embeddings = embeddings.lerp(embeddings.roll(1, 0), torch.rand(64, 1))
+        curriculum.update(adapter, mixed_embeddings, labels, torch.ones(64, dtype=torch.bool), step)
+    assert curriculum.accuracy < 0.6
+    assert curriculum.get_strength(0, CPU) == 1
+
+
+def test_low_strength_is_reported_halfway_and_once_at_the_end(caplog):
+    trainer = Trainer(settings={"total_steps": 4})
+    trainer.train_steps(4)
+    trainer.darface.detach()
+    halfway, end = caplog.messages
+    assert "after 2 steps" in halfway
+    assert "at the end of the run, after 4 steps" in end
+    assert "curriculum='steps'" in end
+
+
+def test_low_strength_is_reported_in_a_run_of_unknown_length(caplog):
+    trainer = Trainer()
+    trainer.darface.step = FIRST_WARNING_STEP - 2
+    trainer.train_steps(3)
+    assert len(caplog.messages) == 1
+    trainer.darface.detach()
+    assert "at the end of the run" in caplog.messages[1]
+
+
+def test_low_strength_is_reported_at_exit_if_the_loop_never_detaches():
+    program = "from tests.plugin.runs import make_run; make_run({}).train_step()"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True, cwd=ROOT)
+    assert "at the end of the run" in result.stderr
+
+
+def test_run_that_reaches_full_strength_gets_no_warning(caplog):
+    trainer = Trainer(settings={"total_steps": 100})
+    trainer.train_steps(100)
+    trainer.darface.detach()
+    assert caplog.messages == []
 
 
 def check_ranks_agree(rank, world_size):

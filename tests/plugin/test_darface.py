@@ -44,7 +44,7 @@ def test_batch_is_ordered_clean_global_local():
 @pytest.mark.parametrize(
     ("recipe", "expected_names"),
     [
-        ("darface", {*LOSS_TERMS, "random_share", "search_gain", "strength", "accuracy"}),
+        ("darface", {*LOSS_TERMS, "random_share", "strength", "accuracy"}),
         ("paper", {*LOSS_TERMS, "random_share"}),
         ("aroface", {"clean", "global", "total", "random_share"}),
         ("augment", {"clean", "total"}),
@@ -147,7 +147,7 @@ def test_metrics_reach_the_log_and_tensorboard_with_a_preview(tmp_path, caplog):
     logged_totals = {event.step: event.value for event in events.Scalars("darface/total")}
     assert logged_totals == pytest.approx({2: sum(totals[:2]) / 2, 4: sum(totals[2:]) / 2})
     assert len(events.Scalars("darface/strength")) == 2
-    assert caplog.text.count("contrastive") == caplog.text.count("strength") == 2
+    assert caplog.text.count("contrastive") == caplog.text.count("  strength ") == 2
     assert read_image(tmp_path / "preview.png", None).shape[0] == 5 * 116
 
 
@@ -157,7 +157,7 @@ def test_persistently_random_search_is_reported(caplog, monkeypatch):
     for step in range(1, 4):
         run.network.embed[2].running_var.fill_(-1)
         assert run.train_step().isfinite().all()
-        assert ("no usable gradient" in caplog.text) == (step == 3)
+        assert ("no usable loss or gradient" in caplog.text) == (step == 3)
 
 
 @pytest.mark.parametrize(

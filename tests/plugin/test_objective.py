@@ -92,7 +92,8 @@ def check_objective(rank, world_size, head_type):
             expected_metrics = dict(
                 zip(("clean", "global", "local"), group_means), contrastive=contrastive[rank].item(), total=loss.item()
             )
-            assert darface.metrics == pytest.approx({**expected_metrics, "random_share": 0}, rel=1e-5, abs=1e-6)
+            metrics = {name: value for name, value in darface.metrics.items() if not name.startswith("size/")}
+            assert metrics == pytest.approx({**expected_metrics, "random_share": 0}, rel=1e-5, abs=1e-6)
 
 
 @pytest.mark.parametrize("world_size", [1, 2])

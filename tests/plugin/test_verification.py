@@ -1,6 +1,7 @@
 """What `attach` infers about a head and a backbone is verified in the first step."""
 
 import copy
+import logging
 
 import pytest
 import torch
@@ -116,13 +117,14 @@ def compute_min_cosine_to_gradient(compute_direction, head):
 
 
 @pytest.mark.parametrize("make_head", [lambda: nn.Linear(WIDTH, CLASS_COUNT), LogitsHead, LossHead, CosFaceHead])
-def test_direction_from_the_centres_is_kept_where_it_is_the_gradient(make_head):
+def test_direction_from_the_centres_is_kept_where_it_is_the_gradient(make_head, caplog):
     network = Backbone()
     head = make_head()
     assert compute_min_cosine_to_gradient(HeadAdapter(head).compute_direction, head) > 0.9999
     darface = DArFace.attach(network, head)
-    train_steps(darface, network, head)
-    assert darface._verifier._search_loss is None
+    with caplog.at_level(logging.INFO, "darface"):
+        train_steps(darface, network, head)
+    assert "uses autograd" not in caplog.text
     assert "strength" in darface.metrics
 
 
