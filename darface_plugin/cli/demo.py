@@ -5,7 +5,7 @@ from typing import Annotated, Optional
 
 import typer
 
-from darface_plugin._utils.overrides import parse_plugin_overrides
+from darface_plugin._utils.overrides import parse_plugin_overrides, parse_variants
 from darface_plugin.cli.options import Overrides
 
 
@@ -22,7 +22,12 @@ def run_demo(
             help="Other identities to test on: one subdirectory per identity, or per condition, including clean/.",
         ),
     ] = None,
-    recipes: Annotated[str, typer.Option(metavar="A,B", help="The recipes to compare.")] = "off,darface",
+    recipes: Annotated[
+        str,
+        typer.Option(
+            metavar="A,B", help='The recipes to compare, each with any settings of its own: "off,darface search=False".'
+        ),
+    ] = "off,darface",
     step_count: Annotated[
         Optional[int],
         typer.Option("--steps", min=1, help="The number of training steps.", show_default="300, or 3000 with --data"),
@@ -42,9 +47,8 @@ def run_demo(
     """Train a small network with and without DArFace, and compare them. Needs neither arcface_torch nor a GPU."""
     from darface_plugin.training.demo.study import run_study
 
-    recipe_names = recipes.replace(",", " ").split()
     run_study(
-        recipes=list(dict.fromkeys(recipe_names)),
+        variants=parse_variants(recipes),
         overrides=parse_plugin_overrides(overrides),
         training_directory=training_directory,
         test_directory=test_directory,

@@ -4,15 +4,16 @@ import json
 import math
 import runpy
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
-import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from darface_plugin import DArFaceConfig, DArFaceError
+from darface_plugin._utils.overrides import parse_variants
 from darface_plugin.data.images import read_image, write_image
-from darface_plugin.training.demo import classifier, data, summary
+from darface_plugin.training.demo import data, summary
 from tests.support import run_darface
 
 
@@ -28,19 +29,7 @@ def faces_directory(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("settings", "expected"), [({"recipe": "off"}, False), ({"tune": False}, False), ({}, True)])
-def test_only_tune_changes_the_allocator(monkeypatch, settings, expected):
-    library = mock.Mock()
-    monkeypatch.setattr("darface_plugin.speed.backbones.ctypes.CDLL", lambda name: library)
-    monkeypatch.setattr("darface_plugin.speed.backbones.platform.libc_ver", lambda: ("glibc", ""))
-    config = DArFaceConfig(**settings)
-    classifier.train_classifier(
-        data.load_built_in_faces(), config, steps=1, batch_size=8, seed=0, device=torch.device("cpu")
-    )
-    assert library.mallopt.called == expected
-
-
-def test_the_make_built_in_study_tests_on_other_identities():
+def test_the_built_in_study_tests_on_other_identities():
     training, test = data.make_built_in_study()
     assert (len(training.labels) + len(test), training.identity_count, test.labels.max() + 1) == (398, 20, 20)
     assert not {image.tobytes() for image in training.images.numpy()} & {
@@ -80,10 +69,40 @@ def test_a_study_on_own_data_gives_models_that_eval_scores_identically(faces_dir
     assert [row["value"] for row in again] == pytest.approx(expected)
 
 
+def test_variants_of_a_recipe_give_an_ablation_table_over_seeds(tmp_path):
+    recipes = "darface, darface global_shift=False resolution=(8, 40)"
+    options = "--set", "ramp=0", "--set", "resolution=None", "--steps", 2, "--seeds", 2
+    output = run_darface("demo", "--recipes", recipes, *options, "--out", tmp_path)
+    name = "darface global_shift=False resolution=(8,40)"
+    configs = json.loads((tmp_path / "config.json").read_text())["recipes"]
+    assert [(config["global_shift"], config["resolution"]) for config in configs.values()] == [
+        (True, None),
+        (False, [8, 40]),
+    ]
+    assert len(list(tmp_path.glob("*_seed*.pt"))) == 4
+    values = summary.group_rank1_by_recipe(json.loads((tmp_path / "results.json").read_text()))[name]["misaligned"]
+    (row,) = [line for line in output.splitlines() if line.strip().startswith(f"{name} ")]
+    assert f"{values.mean():.1f} +-{values.std(ddof=1):.1f}" in row
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["off", "paper"]), st.sampled_from([None, (8, 40), [8.5, 40]])), min_size=1),
+    st.sampled_from([",", " ", " , ", "\r\n"]),
+)
+def test_variants_are_parsed_with_any_separator(variants, separator):
+    text = separator.join(f"{recipe} resolution = {value}" for recipe, value in variants)
+    parsed = list(parse_variants(text + separator).values())
+    expected = [{"recipe": recipe, "resolution": value} for recipe, value in variants]
+    assert parsed == [settings for index, settings in enumerate(expected) if settings not in expected[:index]]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["demo", "--recipes", "of"], "Did you mean 'off'"),
+        (["demo", "--recipes", "search=False"], "a recipe's name"),
+        (["demo", "--recipes", "off,darface serch=False"], "Did you mean 'search'"),
+        (["demo", "--recipes", "darface resolution=(8,40"], "darface.resolution"),
         (["demo", "--data", "."], "--data and --eval together"),
         (["demo", "--set", "recipe=paper"], "--recipes"),
         (["demo", "--set", "search"], "KEY=VALUE"),

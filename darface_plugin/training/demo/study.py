@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ OUTPUT_FILE_PATTERNS = ("config.json", "results.json", "results.png", "preview.p
 
 def run_study(
     *,
-    recipes: Sequence[str],
+    variants: Mapping[str, Mapping[str, Any]],
     overrides: Mapping[str, Any],
     training_directory: Path | None,
     test_directory: Path | None,
@@ -54,7 +55,7 @@ def run_study(
     """Train and evaluate each recipe with each seed, print a summary, and save the results and models.
 
     Args:
-        recipes: The names of the recipes to compare.
+        variants: The recipes to compare, as their own settings by name.
         overrides: `DArFaceConfig` settings for all recipes. Recipe `off` takes only the `BASELINE_SETTINGS`.
         training_directory: The training set, or None for the built-in faces.
         test_directory: The test set. It is required if and only if `training_directory` is given.
@@ -65,7 +66,7 @@ def run_study(
     Raises:
         DArFaceError: If an argument or an image is invalid. All are checked before training starts.
     """
-    configs = _build_configs(recipes, overrides)
+    configs = _build_configs(variants, overrides)
     training_set, test_set = _load_datasets(training_directory, test_directory)
     defaults = USER_DATA_DEFAULTS if training_directory else BUILT_IN_DEFAULTS
     step_count = step_count or defaults.step_count
@@ -90,7 +91,7 @@ def run_study(
     write_json(settings, output_directory / "config.json")
     preview_indices = torch.linspace(0, image_count - 1, PREVIEW_IMAGE_COUNT).long()
     preview_images = to_model_input(training_set.images[preview_indices])
-    save_preview(preview_images, AdversarialDeformer(configs[recipes[-1]]), output_directory / "preview.png")
+    save_preview(preview_images, AdversarialDeformer(list(configs.values())[-1]), output_directory / "preview.png")
 
     sides = (16,) if test_directory else ()  # The built-in test set already has that condition.
     result_rows: list[dict[str, Any]] = []
@@ -100,7 +101,7 @@ def run_study(
             network, _ = classifier.train_classifier(
                 training_set, config, steps=step_count, batch_size=batch_size, seed=seed, device=device, title=title
             )
-            with atomic_write(output_directory / f"{recipe}_seed{seed}.pt") as file:
+            with atomic_write(output_directory / f"{_make_file_stem(recipe)}_seed{seed}.pt") as file:
                 torch.save(to_plain_state_dict(network.state_dict()), file)
             report = evaluate_folder(module_embedder(network, device), test_set, model=recipe, downsample=sides)
             result_rows += [{**row, "seed": seed} for row in report.rows]
@@ -113,18 +114,23 @@ def run_study(
     console.print(f"Wrote results.json, results.png, preview.png and the models to {output_directory}", soft_wrap=True)
 
 
-def _build_configs(recipes: Sequence[str], overrides: Mapping[str, Any]) -> dict[str, DArFaceConfig]:
-    """Return the config of each recipe, with `overrides` applied."""
-    if not recipes or "recipe" in overrides:
-        received = "--set recipe" if recipes else "none"
+def _build_configs(variants: Mapping[str, Mapping[str, Any]], overrides: Mapping[str, Any]) -> dict[str, DArFaceConfig]:
+    """Return the config of each variant. Its own settings take precedence over `overrides`."""
+    if not variants or "recipe" in overrides:
+        received = "--set recipe" if variants else "none"
         raise make_input_error("Recipes", "names in --recipes", received, "Write --recipes off,darface.")
     DArFaceConfig.from_mapping(overrides)  # Validates every override, even if the only recipe is `off`.
     baseline_overrides = {key: value for key, value in overrides.items() if key in BASELINE_SETTINGS}
     configs = {}
-    for recipe in recipes:
-        recipe_overrides = baseline_overrides if recipe == "off" else overrides
-        configs[recipe] = DArFaceConfig(recipe, **recipe_overrides)
+    for name, settings in variants.items():
+        shared_settings = baseline_overrides if settings["recipe"] == "off" else overrides
+        configs[name] = DArFaceConfig.from_mapping({**shared_settings, **settings})
     return configs
+
+
+def _make_file_stem(variant_name: str) -> str:
+    """Replace the characters that need quotes in a shell, or that separate a model from its value in `eval`."""
+    return re.sub(r"[^\w.+-]", "_", variant_name.replace("=", "-"))
 
 
 def _load_datasets(training_directory: Path | None, test_directory: Path | None) -> tuple[data.TrainingSet, FaceSet]:

@@ -44,15 +44,15 @@ def build_table(results: Rank1Results, test_set_name: str) -> Table:
         table.add_column(Text(condition), justify="right", overflow="fold")
     for recipe, values_by_condition in results.items():
         cells = [_format_cell(values) for values in values_by_condition.values()]
-        table.add_row(recipe, *cells)
+        table.add_row(Text(recipe), *cells)
     return table
 
 
 def save_plot(results: Rank1Results, test_set_name: str, path: Path) -> None:
-    """Save a bar chart of the means over seeds, with one group of bars per condition."""
+    """Save a bar chart of the means and deviations over seeds, with one group of bars per condition."""
     conditions = _get_conditions(results)
     recipe_count = len(results)
-    figure_width = 2 + 0.35 * len(conditions) * (recipe_count + 1)
+    figure_width = 1.5 + 0.08 * max(map(len, results)) + 0.35 * len(conditions) * (recipe_count + 1)
     figure = Figure(figsize=(figure_width, 3.6), dpi=120, layout="constrained")
     axes = figure.add_subplot(ylabel="Rank-1 (%)", ylim=(0, 108))
     axes.set_title(f"On {test_set_name}", parse_math=False)
@@ -60,7 +60,9 @@ def save_plot(results: Rank1Results, test_set_name: str, path: Path) -> None:
     bar_width = 0.8 / recipe_count
     for recipe_index, (recipe, values_by_condition) in enumerate(results.items()):
         means = [values.mean() for values in values_by_condition.values()]
-        bars = axes.bar(group_positions + recipe_index * bar_width, means, bar_width, label=recipe)
+        deviations = [values.std(ddof=1) for values in values_by_condition.values() if len(values) > 1]
+        positions = group_positions + recipe_index * bar_width
+        bars = axes.bar(positions, means, bar_width, yerr=deviations or None, label=recipe)
         axes.bar_label(bars, fmt="%.0f", fontsize=8)
     group_centers = group_positions + bar_width * (recipe_count - 1) / 2
     axes.set_xticks(group_centers, conditions, parse_math=False)
