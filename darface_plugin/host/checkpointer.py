@@ -173,5 +173,6 @@ class Checkpointer:
             base=to_storable_settings(plan.layers.base),
             file=to_storable_settings(plan.layers.file),
             classes=self._classes,
+            image_size=plan.image_size,
         )
         return vars(record)

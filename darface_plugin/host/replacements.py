@@ -6,22 +6,30 @@ Each function is the wrapper of a Substitution, so it also receives the host's o
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import nn
 
 from darface_plugin._utils import distributed
 from darface_plugin.data import FaceLoader, Pairs, load_pairs, open_source
+from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.evaluation.embedding import module_embedder
 from darface_plugin.evaluation.pairs import compute_pair_accuracy
 from darface_plugin.heads.margin_head import MarginHead
 from darface_plugin.host.checkpoint.schedule import get_total_batch_size
+from darface_plugin.host.checkpoint.state import RunState
 from darface_plugin.host.plan.data_checks import check_num_image
-from darface_plugin.host.plan.resolution import Plan
+from darface_plugin.host.plan.resolution import DEFAULT_IMAGE_SIZE, Plan
+from darface_plugin.host.validation import decode_faces_at
+from darface_plugin.method.frozen import freeze_network
 from darface_plugin.speed.backbones import tune_backbone
+
+logger = logging.getLogger("darface")
 
 
 def make_loader(plan: Plan, get_dataloader: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -32,6 +40,7 @@ def make_loader(plan: Plan, get_dataloader: Callable, *args: Any, **kwargs: Any)
     cfg = plan.cfg
     if plan.published_parts.loader and not arguments["dali"] and arguments["root_dir"] != "synthetic":
         root_directory = arguments["root_dir"]
+        height, width = plan.image_size
         return FaceLoader(
             plan.data if plan.data and root_directory == cfg["rec"] else open_source(root_directory),
             arguments["batch_size"],
@@ -41,6 +50,7 @@ def make_loader(plan: Plan, get_dataloader: Callable, *args: Any, **kwargs: Any)
             world_size=distributed.get_world_size(),
             seed=arguments["seed"],
             num_workers=arguments["num_workers"],
+            size=height if height == width else None,  # type: ignore[arg-type]  # None keeps the stored size.
         )
 
     host_loader = get_dataloader(*args, **kwargs)
@@ -55,17 +65,37 @@ def make_loader(plan: Plan, get_dataloader: Callable, *args: Any, **kwargs: Any)
     return host_loader
 
 
-def load_pair_file(original: Callable, path: str, image_size: tuple[int, int]) -> tuple[str, Pairs]:
+def fit_loader_to_backbone(loader: Any, backbone: nn.Module, stored_size: tuple[int, ...]) -> tuple[int, ...]:
+    """Make the FaceLoader resize to the default size if `backbone` accepts only that, and return the size in use."""
+
+    def accepts_size(size: tuple[int, ...]) -> bool:
+        try:
+            with torch.no_grad(), freeze_network(backbone):
+                backbone(torch.zeros(2, 3, *size, device=loader.device))
+        except Exception:  # A fork may reject a size with an assertion, or with any other error.
+            return False
+        return True
+
+    if accepts_size(stored_size) or not accepts_size(DEFAULT_IMAGE_SIZE):
+        return stored_size
+    logger.info("The backbone rejects images of %d x %d, so they are resized to %d px.", *stored_size, FACE_SIZE)
+    loader.dataset.image_size = FACE_SIZE
+    return DEFAULT_IMAGE_SIZE
+
+
+def load_pair_file(original: Callable, path: str, image_size: tuple[int, ...]) -> tuple[str, Pairs, tuple[int, ...]]:
     """Replace `verification.load_bin`. The images stay encoded."""
-    return Path(path).name, load_pairs(path)
+    return Path(path).name, load_pairs(path), tuple(image_size)
 
 
 def evaluate_pair_file(
-    original: Callable, data_set: tuple[str, Pairs], backbone: nn.Module, *args: Any, **kwargs: Any
+    state: RunState, original: Callable, data_set: tuple, backbone: nn.Module, *args: Any, **kwargs: Any
 ) -> tuple:
     """Replace `verification.test`. Only the results that the host's callback logs are computed."""
-    name, pairs = data_set
-    result = compute_pair_accuracy(module_embedder(backbone, distributed.get_device()), pairs, title=name)
+    name, pairs, script_size = data_set
+    # The callback passes the default size unless the script chooses one.
+    with decode_faces_at(state.image_size if script_size == DEFAULT_IMAGE_SIZE else script_size):
+        result = compute_pair_accuracy(module_embedder(backbone, distributed.get_device()), pairs, title=name)
     return 0.0, 0.0, result.accuracy, result.std, result.mean_norm, []
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -15,9 +16,11 @@ from torch import nn
 from darface_plugin._utils import distributed
 from darface_plugin._utils.files import write_json
 from darface_plugin._utils.host_directory import import_from_host
+from darface_plugin.data import FaceLoader
 from darface_plugin.errors import make_input_error
 from darface_plugin.host import replacements, wandb_support
 from darface_plugin.host.checkpoint import files
+from darface_plugin.host.checkpoint.record import convert_numpy_scalars
 from darface_plugin.host.checkpoint.schedule import get_steps_per_epoch
 from darface_plugin.host.checkpoint.state import RunState
 from darface_plugin.host.checkpointer import Checkpointer
@@ -26,8 +29,8 @@ from darface_plugin.host.compat.repairs import Scheduler
 from darface_plugin.host.compat.substitution import Substitution, apply_substitutions
 from darface_plugin.host.divergence import DivergenceMonitor
 from darface_plugin.host.instrumentation import execute_script, instrument_script
-from darface_plugin.host.plan.config import PLUGIN_PREFIX, register_config_module
-from darface_plugin.host.plan.resolution import Plan
+from darface_plugin.host.plan.config import INTERVAL_KEYS, PLUGIN_PREFIX, register_config_module
+from darface_plugin.host.plan.resolution import DEFAULT_IMAGE_SIZE, Plan
 from darface_plugin.host.redaction import make_secret_filter, remove_secrets
 from darface_plugin.host.step_checkpoints import PreemptedExit, StepCheckpointer, explain_missing_step_checkpoints
 from darface_plugin.host.validation import DirectoryValidation, PairValidation
@@ -47,8 +50,10 @@ class Run:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._state = RunState(plan.cfg)
+        self._state = RunState(plan.cfg, plan.image_size)
         self._script_cfg = plan.cfg
+        self._disabled_intervals = {key: 0 for key in INTERVAL_KEYS if plan.job_settings.get(key) == 0}
+        self._loader: Any = None
         self._has_started = False
         self._has_step_checkpoints = explain_missing_step_checkpoints(plan) is None
         self._pair_validation = PairValidation(self._state)
@@ -60,7 +65,9 @@ class Run:
         """Execute the script, inside `use_host_environment`, which removes the config module and log filter."""
         plan = self._plan
         logging.getLogger().addFilter(make_secret_filter(plan.cfg))
-        arguments = plan.build_command_line(register_config_module(plan.job_settings, plan.config_path))
+        # The host divides by each interval, so it gets one that no run reaches in place of 0.
+        script_settings = {**plan.job_settings, **dict.fromkeys(self._disabled_intervals, sys.maxsize)}
+        arguments = plan.build_command_line(register_config_module(script_settings, plan.config_path))
         tree = instrument_script(plan.source, step_checkpoints=self._has_step_checkpoints)
         preemption = None
         with contextlib.ExitStack() as stack:
@@ -96,10 +103,13 @@ class Run:
             raise make_input_error(subject, "a checkpoint, as other ranks have", "none", files.RESTART_REMEDY)
         plugin_config = self._merge_script_settings(cfg)
         total_step = get_steps_per_epoch(plan.cfg) * plan.cfg["num_epoch"]
-        self._script_cfg = {**plan.cfg, "total_step": total_step, **(cfg if isinstance(cfg, Mapping) else {})}
+        script_cfg = cfg if isinstance(cfg, Mapping) else {}
+        self._script_cfg = {**plan.cfg, "total_step": total_step, **script_cfg, **self._disabled_intervals}
         stages = backbone if isinstance(backbone, (list, tuple)) else [backbone]
         state.backbone = unwrap_module(stages[0])
         state.head = unwrap_module(head)
+        if state.image_size != DEFAULT_IMAGE_SIZE and isinstance(self._loader, FaceLoader):
+            state.image_size = replacements.fit_loader_to_backbone(self._loader, state.backbone, state.image_size)
 
         init_from = plan.cfg["init_from"]
         if init_from and not plan.is_resume:
@@ -132,6 +142,7 @@ class Run:
     def _start_step(self, images: torch.Tensor, labels: torch.Tensor) -> None:
         if not self._has_started:
             self._has_started = True
+            self._state.image_size = tuple(images.shape[-2:])
             self._start_training()
         finished_step_count = self._state.darface.step
         validation_interval = self._plan.cfg.get("verbose")
@@ -149,11 +160,17 @@ class Run:
         if plan.cfg.get("using_wandb") and "wandb.init" in plan.source:
             wandb_support.check_wandb_started()
         resolved_config = remove_secrets({**self._script_cfg, "darface": self._state.darface.config.to_dict()})
-        write_json(resolved_config, plan.output_directory / files.RESOLVED_CONFIG_FILE)
+        write_json(convert_numpy_scalars(resolved_config), plan.output_directory / files.RESOLVED_CONFIG_FILE)
 
     def _validate_on_directory(self) -> None:
         if self._directory_validation:
-            self._directory_validation.validate_model(self._state.darface)
+            self._directory_validation.validate_model(self._state.darface, self._state.image_size)
+
+    def _make_loader(self, get_dataloader: Callable, *args: Any, **kwargs: Any) -> Any:
+        loader = replacements.make_loader(self._plan, get_dataloader, *args, **kwargs)
+        if self._loader is None:
+            self._loader = loader
+        return loader
 
     def _merge_script_settings(self, cfg: Any) -> DArFaceConfig:
         """Combine the Plan's plugin settings with those that the script itself passes to `attach`."""
@@ -199,13 +216,13 @@ class Run:
         plugin_config = self._plan.plugin_config
         use_adaface = plugin_config.margin == "adaface"
         wrappers: dict[tuple[str, str], Callable[..., Any]] = {
-            ("dataset", "get_dataloader"): partial(replacements.make_loader, self._plan),
+            ("dataset", "get_dataloader"): self._make_loader,
             ("utils.utils_callbacks", "CallBackVerification.__init__"): self._pair_validation.register_callback,
             ("utils.utils_callbacks", "CallBackVerification.__call__"): self._pair_validation.record_call,
         }
         if published_parts.validation:
             wrappers["eval.verification", "load_bin"] = replacements.load_pair_file
-            wrappers["eval.verification", "test"] = replacements.evaluate_pair_file
+            wrappers["eval.verification", "test"] = partial(replacements.evaluate_pair_file, self._state)
         if published_parts.backbones and plugin_config.tune:
             wrappers["backbones", "get_model"] = replacements.make_tuned_backbone
         if published_parts.head and (plugin_config.tune or use_adaface):

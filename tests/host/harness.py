@@ -1,5 +1,6 @@
 """Runs `darface` in subprocesses, as one or several ranks, and generates data for it."""
 
+import json
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -161,6 +162,13 @@ class Project:
         source = (self.host / name).read_text()
         assert old in source
         (self.host / name).write_text(source.replace(old, new))
+
+    def append_to_config(self, code):
+        with (self.directory / "job.py").open("a") as config:
+            config.write(f"\nfrom darface_plugin import DArFaceConfig\n{code}\n")
+
+    def read_resolved_config(self, output="out"):
+        return json.loads((self.directory / output / "resolved_config.json").read_text())
 
     def write_pairs(self, name):
         """Write `faces/NAME.bin`, in which genuine and impostor pairs alternate."""

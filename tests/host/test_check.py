@@ -58,6 +58,8 @@ def test_every_problem_is_reported_at_once_with_the_right_value(project, command
         ({"margin_list": (1.35, 0, 0.4)}, "would drop 1.35"),
         ({"batch_size": 2}, "batch"),
         ({"batch_size": 32, "ranks": 2}, "at most 17"),
+        ({"gradient_acc": 13}, "gradient_acc: expected at most the run's 12 steps"),
+        ({"gradient_acc": 7, "ranks": 2}, "at most the run's 6 steps"),
         ({"network": "r5O"}, "a name that the host knows"),
         ({"rec": "nowhere"}, "nowhere"),
         ({"output": "job.py/out"}, "a writable directory"),

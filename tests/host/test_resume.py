@@ -79,9 +79,8 @@ def test_resume_reshards_for_another_number_of_ranks(project, optimizer, old_ran
     assert len(saved) == {"sgd": 2, "adamw": 3}[optimizer] and len(saved["weight"]) == IDENTITY_COUNT
 
     # With no update, the next save holds exactly what was loaded.
-    project.train(
-        ranks=new_rank_count, optimizer=optimizer, num_epoch=2, resume=True, gradient_acc=1000
-    ).assert_succeeded()
+    project.edit_host_file("train_v2.py", "amp.step(opt)", "pass")
+    project.train(ranks=new_rank_count, optimizer=optimizer, num_epoch=2, resume=True).assert_succeeded()
     assert_identical(load_per_class_tensors(project, new_rank_count), saved)
     assert len(list(project.directory.glob("out/checkpoint*"))) == new_rank_count
 
@@ -158,13 +157,6 @@ def test_missing_file_of_rank_0_is_refused_instead_of_restarting(project, uninte
     (output_directory / "checkpoint_gpu_0.pt").unlink()
     assert "no such file" in project.train(resume=True, **{**STATEFUL_SETTINGS, "ranks": 1}).assert_refused()
     assert_identical(project.load_file("out/model.pt"), uninterrupted.load_file("out/model.pt"))
-
-
-def test_numpy_values_in_the_config_do_not_block_a_resume(project):
-    with (project.directory / "job.py").open("a") as config:
-        config.write("\nimport numpy as np\nconfig.update(num_image=np.int64(35), lr=np.float64(0.1))")
-    project.train(num_epoch=1).assert_succeeded()
-    assert "after epoch 1" in project.train(num_epoch=2, resume=True).assert_succeeded()
 
 
 class CreatesDirectoryOnUnpickle:

@@ -1,6 +1,5 @@
 """A run uses the requested settings, and a resume continues the same run."""
 
-import json
 import os
 import pickle
 import resource
@@ -17,29 +16,20 @@ from tests.host.harness import IMAGE_COUNT, assert_identical, encode_face, parse
 KILL_IN_SECOND_EPOCH = partial(kill_at, "step", 5)
 
 
-def append_to_config(project, code):
-    with (project.directory / "job.py").open("a") as config:
-        config.write(f"\nfrom darface_plugin import DArFaceConfig\n{code}\n")
-
-
 def read_saved_files(project):
     return {path: path.read_bytes() for path in project.directory.glob("out/**/*") if path.suffix in (".pt", ".json")}
 
 
-def read_resolved_config(project, output="out"):
-    return json.loads((project.directory / output / "resolved_config.json").read_text())
-
-
 def test_omitted_settings_come_from_the_checkpoint(project):
-    append_to_config(project, "config.update(lr=0.1, darface={'recipe': 'darface'})")
+    project.append_to_config("config.update(lr=0.1, darface={'recipe': 'darface'})")
     settings = {"recipe": "paper", "margin_list": (1, 0, 0.3), "lr": 0.02}
     project.train(output="expected", **settings).assert_succeeded()
     assert project.train(setup=KILL_IN_SECOND_EPOCH, **settings).failed
     (project.directory / "out" / "resolved_config.json").unlink()
     project.train(resume=True, init_from="expected/model.pt").assert_succeeded()
     assert_identical(project.load_file("out/model.pt"), project.load_file("expected/model.pt"))
-    assert read_resolved_config(project)["darface"] == read_resolved_config(project, "expected")["darface"]
-    assert read_resolved_config(project)["lr"] == 0.02
+    assert project.read_resolved_config()["darface"] == project.read_resolved_config("expected")["darface"]
+    assert project.read_resolved_config()["lr"] == 0.02
 
     snapshot = (project.directory / "out" / "resolved_config.json").read_bytes()
     project.train(resume=True, frequent=7).assert_succeeded()
@@ -55,7 +45,7 @@ def test_a_run_from_scratch_does_not_turn_into_fine_tuning(project):
 
 def test_edited_config_file_takes_effect_on_a_resume(project):
     project.train(num_epoch=1).assert_succeeded()
-    append_to_config(project, "config['num_epoch'] = 2")
+    project.append_to_config("config['num_epoch'] = 2")
     assert parse_logged_values("DArFace step", project.train(resume=True).assert_succeeded()) == [5, 6, 7, 8]
     project.edit_host_file("configs/base.py", "weight_decay=5e-4", "weight_decay=1e-4")
     assert "weight_decay: expected 0.0005" in project.train(resume=True).assert_refused()
@@ -98,7 +88,7 @@ def test_moved_and_repaired_data_resumes_with_the_allowed_changes(project):
     (project.directory / "out").rename(project.directory / "elsewhere")
     changes = {"batch_size": 6, "lr": 0.01, "fp16": True, "tune": False, "num_workers": 1, "sample_rate": 0.9}
     assert "after epoch 1" in project.train(resume=True, rec="moved", output="elsewhere", **changes).assert_succeeded()
-    assert read_resolved_config(project, "elsewhere")["num_image"] == IMAGE_COUNT + 1
+    assert project.read_resolved_config("elsewhere")["num_image"] == IMAGE_COUNT + 1
 
 
 @pytest.mark.parametrize("key", ["drop_path_rate", "log_scale", "val_weight", "eval_mode_bn", "log_dir"])
@@ -151,7 +141,7 @@ def test_fork_with_its_own_checkpoint_names_resumes_from_them(project, name):
     assert "which has a checkpoint" in project.train().assert_refused()
     assert "darface.recipe: expected 'paper'" in project.train(resume=True, recipe="off").assert_refused()
     assert parse_logged_values("DArFace step", project.train(resume=True).assert_succeeded()) == list(range(5, 13))
-    assert read_resolved_config(project)["darface"]["recipe"] == "paper"
+    assert project.read_resolved_config()["darface"]["recipe"] == "paper"
 
     snapshot = read_saved_files(project)
     project.edit_host_file("train_v2.py", "if cfg.resume:", "if cfg.resume and False:")
@@ -167,12 +157,12 @@ def test_fork_with_its_own_checkpoint_names_resumes_from_them(project, name):
     ],
 )
 def test_requested_recipe_is_trained(project, code, settings, recipe):
-    append_to_config(project, code)
+    project.append_to_config(code)
     output = project.train(num_epoch=1, **settings).assert_succeeded()
     assert ("contrastive " in output) == (recipe == "paper")
     assert (
-        read_resolved_config(project)["darface"]["recipe"] == recipe
-        and read_resolved_config(project)["darface"]["resolution"] is None
+        project.read_resolved_config()["darface"]["recipe"] == recipe
+        and project.read_resolved_config()["darface"]["resolution"] is None
     )
 
 
@@ -189,12 +179,12 @@ def test_requested_recipe_is_trained(project, code, settings, recipe):
     ],
 )
 def test_a_setting_with_no_effect_is_refused(project, code, settings, message):
-    append_to_config(project, code)
+    project.append_to_config(code)
     assert message in project.check(**settings).assert_refused()
 
 
 def test_unread_key_is_reported_and_a_numeric_path_stays_a_string(project):
-    append_to_config(project, "config['author'] = 'me'")
+    project.append_to_config("config['author'] = 'me'")
     output = project.check(output="2027_01_04").assert_succeeded()
     assert "sets author, which neither" in output and "output in 2027_01_04" in output
 
@@ -205,8 +195,8 @@ def test_settings_passed_to_attach_are_trained_and_recorded(project):
     assert "Set it only once" in project.train(recipe="off").assert_refused()
     project.train(num_epoch=1, search_steps=2).assert_succeeded()
     assert (
-        read_resolved_config(project)["darface"]["weighting"],
-        read_resolved_config(project)["darface"]["search_steps"],
+        project.read_resolved_config()["darface"]["weighting"],
+        project.read_resolved_config()["darface"]["search_steps"],
     ) == ("sum", 2)
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from easydict import EasyDict
+
+from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.data.source import read_file
 from darface_plugin.errors import make_input_error
 from darface_plugin.host.checkpoint.files import RESOLVED_CONFIG_FILE, STATE_KEY, list_checkpoints, read_checkpoint
@@ -64,7 +68,7 @@ _DERIVED_KEYS = ("num_image", "total_batch_size", "warmup_step", "total_step")
 
 @dataclass(frozen=True)
 class Record:
-    """Each field is a flat dict, and is empty if it is unknown. The field names are stored keys."""
+    """Each dict is flat, and is empty if it is unknown. The field names are stored keys."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     """The values that the run trained with."""
@@ -74,6 +78,8 @@ class Record:
     """The values in the user's config file."""
     classes: dict[str, Any] = field(default_factory=dict)
     """The result of `describe_classes`."""
+    image_size: Sequence[int] = (FACE_SIZE, FACE_SIZE)
+    """The Plan's height and width. Releases that did not record them resized every image to this default."""
 
 
 def read_record(output_directory: Path, has_stock_checkpoints: bool) -> Record:
@@ -104,8 +110,17 @@ def to_storable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     storable_settings = {}
     for key, value in remove_secrets(settings).items():
         with contextlib.suppress(TypeError, ValueError):
-            storable_settings[key] = json.loads(json.dumps(value))
+            storable_settings[key] = json.loads(json.dumps(convert_numpy_scalars(value)))
     return storable_settings
+
+
+def convert_numpy_scalars(value: Any) -> Any:
+    """Return `value` with Python numbers for its NumPy scalars, at any depth. No stored file can hold the latter."""
+    if type(value) in (list, tuple):
+        return type(value)(map(convert_numpy_scalars, value))
+    if type(value) in (dict, EasyDict):
+        return type(value)({key: convert_numpy_scalars(item) for key, item in value.items()})
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _read_resolved_config(path: Path) -> dict[str, Any]:

@@ -23,6 +23,8 @@ class RunState:
     """The stateful objects of the training script, collected as the script creates them."""
 
     cfg: Mapping[str, Any]
+    image_size: tuple[int, ...]
+    """The height and width of the training images."""
     darface: Any = None
     backbone: nn.Module = field(default_factory=nn.Module)
     head: nn.Module = field(default_factory=nn.Module)

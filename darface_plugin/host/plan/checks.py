@@ -13,13 +13,13 @@ from darface_plugin._utils.validators import BOOLEAN, TEXT, NumberValidator, Seq
 from darface_plugin.errors import Findings, make_input_error
 from darface_plugin.host.checkpoint import files
 from darface_plugin.host.plan import data_checks, environment_checks, model_checks
-from darface_plugin.host.plan.config import DERIVED_KEYS
+from darface_plugin.host.plan.config import DERIVED_KEYS, INTERVAL_KEYS
 from darface_plugin.host.plan.resolution import Plan
 
-_COUNT_KEYS = ("batch_size", "embedding_size", "num_epoch", "gradient_acc", "frequent", "verbose", *DERIVED_KEYS)
+_COUNT_KEYS = ("batch_size", "embedding_size", "num_epoch", "gradient_acc", *DERIVED_KEYS)
 _VALIDATORS: dict[str, Validator] = {
     **dict.fromkeys(_COUNT_KEYS, NumberValidator(1, integer=True)),
-    **dict.fromkeys(("num_workers", "seed"), NumberValidator(integer=True)),
+    **dict.fromkeys(("num_workers", "seed", *INTERVAL_KEYS), NumberValidator(integer=True)),
     **dict.fromkeys(("lr", "weight_decay", "interclass_filtering_threshold"), NumberValidator()),
     **dict.fromkeys(("fp16", "resume", "save_all_states", "dali", "using_wandb"), BOOLEAN),
     **dict.fromkeys(("rec", "output", "network"), TEXT),

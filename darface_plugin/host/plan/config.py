@@ -20,12 +20,15 @@ from easydict import EasyDict
 from darface_plugin._utils.host_directory import import_from_host
 from darface_plugin._utils.overrides import parse_value
 from darface_plugin.errors import DArFaceError, Findings, is_probable_typo, make_input_error, make_unknown_name_error
+from darface_plugin.host.checkpoint.record import convert_numpy_scalars
 from darface_plugin.host.plan.host_code import HostCode
 from darface_plugin.method.config import RECIPES, DArFaceConfig
 from darface_plugin.method.settings import extract_settings
 
 PLUGIN_PREFIX = "darface."
 DERIVED_KEYS = ("num_classes", "num_image")
+INTERVAL_KEYS = ("frequent", "verbose")
+"""The steps between two log lines, and between two validations. 0 means never."""
 DEFAULTS: dict[str, Any] = {
     "rec": None,
     "num_classes": None,
@@ -127,19 +130,20 @@ def _flatten_config(config: Mapping[str, Any], host_keys: set[str]) -> dict[str,
     """Move the plugin's settings, whether nested or at the top level, to keys with PLUGIN_PREFIX."""
     candidates = {key: value for key, value in config.items() if key not in host_keys}
     plugin_settings = extract_settings(candidates, is_config=True)
-    flat_config = {PLUGIN_PREFIX + key: _normalize_value(key, value) for key, value in plugin_settings.items()}
+    flat_config = {PLUGIN_PREFIX + key: value for key, value in plugin_settings.items()}
     for key, value in config.items():
         is_plugin_setting = key == "darface" or (key in plugin_settings and plugin_settings[key] is value)
         if key in host_keys or not is_plugin_setting:
-            flat_config[key] = _normalize_value(key, value)
-    return flat_config
+            flat_config[key] = value
+    return {key: _normalize_value(key, value) for key, value in flat_config.items()}
 
 
 def _normalize_value(key: str, value: Any) -> Any:
     if key in _PATH_KEYS and isinstance(value, (str, os.PathLike)):
         return os.path.expanduser(value)
-    # A NumPy scalar would end up in the checkpoint, which `read_checkpoint` would then refuse.
-    return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.ndarray) and (key == "margin_list" or key.startswith(PLUGIN_PREFIX)):
+        return value.tolist()  # A fork's own arrays stay arrays.
+    return convert_numpy_scalars(value)
 
 
 def _read_config_file(path: Path) -> Mapping[str, Any]:

@@ -16,7 +16,7 @@ from darface_plugin.data.source import sample_indices
 from darface_plugin.errors import DArFaceError, Findings, make_input_error
 from darface_plugin.evaluation.pairs import check_pair_images, check_pairs
 from darface_plugin.host.checkpoint.classes import check_classes
-from darface_plugin.host.plan.resolution import Plan
+from darface_plugin.host.plan.resolution import DEFAULT_IMAGE_SIZE, Plan
 from darface_plugin.host.scripts import parse_source
 
 NUM_IMAGE_TOLERANCE = 0.01
@@ -48,8 +48,8 @@ def check_images(plan: Plan, findings: Findings) -> None:
     if plan.published_parts.loader and len(labels) == 1:
         remedy = "Give each identity its own subdirectory or, in RecordIO, its own label."
         raise make_input_error(rec, "two or more identities", f"only the label {labels.pop()}", remedy)
-    if plan.published_parts.loader and not plan.is_resume:
-        # Images of 112 px are accepted with any alignment, since a trainer may have chosen their own.
+    if plan.published_parts.loader and not plan.is_resume and plan.image_size == DEFAULT_IMAGE_SIZE:
+        # Images that are not resized are accepted with any alignment, since a trainer may have chosen their own.
         check_aligned(lambda index: read_face(data, index, None)[0], len(data), rec, trust_face_size=True)
     if plan.saved_record and plan.saved_record.classes and distributed.is_main_process():
         check_classes(data, plan.saved_record.classes)
@@ -89,13 +89,18 @@ def check_batch_split(plan: Plan, findings: Findings) -> None:
 
 
 def check_schedule(plan: Plan, findings: Findings) -> None:
-    """Check that an epoch has at least one step."""
+    """Check that an epoch has at least one step, and the run at least one optimizer step."""
     cfg = plan.cfg
     if cfg["warmup_epoch"] >= cfg["num_epoch"]:
         findings.notes.append(f"warmup_epoch is {cfg['warmup_epoch']}, so the learning rate never decays.")
     if cfg["batch_size"] * plan.world_size > cfg["num_image"]:
         expected = f"at most {cfg['num_image'] // plan.world_size}, one rank's share of {cfg['num_image']} images"
         raise make_input_error("batch_size", expected, cfg["batch_size"], "Lower it, or use fewer ranks.")
+    step_count = cfg["num_image"] // (cfg["batch_size"] * plan.world_size) * cfg["num_epoch"]
+    gradient_acc = cfg.get("gradient_acc")
+    if "gradient_acc" in plan.code.read_keys and isinstance(gradient_acc, int) and gradient_acc > step_count:
+        remedy = "The weights would never be updated. Lower it, or increase num_epoch."
+        raise make_input_error("gradient_acc", f"at most the run's {step_count} steps", gradient_acc, remedy)
 
 
 def check_val_targets(plan: Plan, findings: Findings) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,9 @@ from typing import Any
 from darface_plugin._utils import distributed
 from darface_plugin._utils.host_directory import find_file, find_script
 from darface_plugin.data import Source, open_source
-from darface_plugin.errors import DArFaceError, Findings
+from darface_plugin.data.images import FACE_SIZE, read_face
+from darface_plugin.data.source import sample_indices
+from darface_plugin.errors import DArFaceError, Findings, make_input_error
 from darface_plugin.evaluation.folder import FaceSet
 from darface_plugin.host.checkpoint.files import has_saved_state
 from darface_plugin.host.checkpoint.record import Record, read_record
@@ -26,7 +29,10 @@ from darface_plugin.host.scripts import read_script
 from darface_plugin.host.wandb_support import clear_wandb_placeholders
 from darface_plugin.method.config import DArFaceConfig
 
+DEFAULT_IMAGE_SIZE = (FACE_SIZE, FACE_SIZE)
 FINE_TUNING_LR = {"sgd": 1e-3, "adamw": 1e-5}
+SCRATCH_LR = {"sgd": 0.1, "adamw": 1e-3}
+"""The rates that the host's configs/base.py gives for each optimizer."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class Plan:
     """The output of the host's `get_config`."""
     plugin_config: DArFaceConfig
     data: Source | None
+    image_size: tuple[int, ...]
+    """The height and width at which this package's loader yields `data`, if the backbone accepts them."""
     validation_faces: FaceSet | None
     """The images in `val_directory`, on the main process only."""
     saved_record: Record | None
@@ -103,16 +111,20 @@ def resolve_plan(
             requested["resume"] = False
             findings.notes.append(f"{output} has no checkpoint yet, so the run starts from the beginning.")
 
-    has_explicit_lr = "lr" in layers.file or "lr" in layers.overrides
-    if requested["init_from"] and not has_explicit_lr and saved_record is None:
-        requested["lr"] = FINE_TUNING_LR.get(requested.get("optimizer", "sgd"), min(FINE_TUNING_LR.values()))
-        findings.notes.append(f"lr is {requested['lr']}, as the run starts from a trained model.")
+    if saved_record is None and "lr" not in {*layers.file, *layers.overrides}:
+        with findings.collect_problems():
+            requested.update(_choose_default_lr(requested, layers.base, findings))
 
     plugin_config = DArFaceConfig()
     with findings.collect_problems():
         plugin_config = DArFaceConfig.from_mapping(get_plugin_settings(requested))
 
     data = _open_training_data(build_host_config(requested, config_path, host)["rec"], published_parts, findings)
+    image_size: Sequence[int] = DEFAULT_IMAGE_SIZE
+    if saved_record and saved_record.settings:
+        image_size = saved_record.image_size
+    elif data and not (published_parts.backbones and "get_model(" in source):  # Those are built for the default.
+        image_size = _find_stored_size(data)
     validation_faces = _open_validation_faces(requested["val_directory"], findings)
     job_settings = {
         **clear_wandb_placeholders(requested),
@@ -133,6 +145,7 @@ def resolve_plan(
         cfg=MappingProxyType(build_host_config(job_settings, config_path, host)),
         plugin_config=plugin_config,
         data=data,
+        image_size=tuple(image_size),
         validation_faces=validation_faces,
         saved_record=saved_record,
         script_arguments=tuple(script_arguments),
@@ -140,6 +153,33 @@ def resolve_plan(
         problems=tuple(findings.problems),
         notes=tuple(findings.notes),
     )
+
+
+def _choose_default_lr(settings: Mapping[str, Any], base: Mapping[str, Any], findings: Findings) -> dict[str, float]:
+    """Return the setting that replaces the base config's `lr`, if that is meant for another kind of run."""
+    optimizer = str(settings.get("optimizer", "sgd"))
+    if settings["init_from"]:
+        lr = FINE_TUNING_LR.get(optimizer, min(FINE_TUNING_LR.values()))
+        findings.notes.append(f"lr is {lr}, as the run starts from a trained model.")
+        return {"lr": lr}
+    has_sgd_rate = optimizer == "adamw" and base.get("lr") == SCRATCH_LR["sgd"]
+    if optimizer == base.get("optimizer", optimizer) and not has_sgd_rate:
+        return {}
+    if optimizer not in SCRATCH_LR:
+        remedy = "That of configs/base.py is for another optimizer. Set it with --set lr=VALUE."
+        raise make_input_error("lr", f"a value for optimizer {optimizer!r}", "none", remedy)
+    findings.notes.append(f"lr is {SCRATCH_LR[optimizer]}, the host's value for {optimizer}.")
+    return {"lr": SCRATCH_LR[optimizer]}
+
+
+def _find_stored_size(data: Source) -> Sequence[int]:
+    """Return the height and width that most of a sample of `data` has, or the default if there is no majority."""
+    indices = sample_indices(len(data))
+    size_counts: Counter[Sequence[int]] = Counter()
+    for index in indices:
+        with contextlib.suppress(DArFaceError):  # `check_images` reports damaged images.
+            size_counts[read_face(data, index, None)[0].shape[:2]] += 1
+    return next((size for size, count in size_counts.items() if 2 * count > len(indices)), DEFAULT_IMAGE_SIZE)
 
 
 def _open_training_data(rec: object, published_parts: PublishedParts, findings: Findings) -> Source | None:
