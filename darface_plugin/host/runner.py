@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -54,6 +56,7 @@ class Run:
         self._script_cfg = plan.cfg
         self._disabled_intervals = {key: 0 for key in INTERVAL_KEYS if plan.job_settings.get(key) == 0}
         self._loader: Any = None
+        self._torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._has_started = False
         self._has_step_checkpoints = explain_missing_step_checkpoints(plan) is None
         self._pair_validation = PairValidation(self._state)
@@ -89,8 +92,7 @@ class Run:
                     self._pair_validation.validate_last_step()
                     self._validate_on_directory()
                 self._state.darface.detach()
-            if wandb_run := wandb_support.get_wandb_run():
-                wandb_run.finish()
+            wandb_support.finish_wandb_run()
         if preemption:
             raise preemption
 
@@ -144,6 +146,9 @@ class Run:
             self._has_started = True
             self._state.image_size = tuple(images.shape[-2:])
             self._start_training()
+        if self._torchrun_pid not in (None, os.getppid()):
+            # torchrun has died without stopping its workers, as it does on SIGUSR1.
+            signal.raise_signal(signal.SIGTERM)
         finished_step_count = self._state.darface.step
         validation_interval = self._plan.cfg.get("verbose")
         if finished_step_count and validation_interval and finished_step_count % validation_interval == 0:
@@ -199,8 +204,8 @@ class Run:
         yield Substitution(torch, "save", self.checkpointer.save_file, (plan.host, plan.script.parent))
         yield Substitution(Scheduler, "__init__", self._state.register_scheduler)
         yield Substitution(scaler_class, "__init__", self._state.register_scaler)
-        if plan.cfg.get("using_wandb"):
-            yield wandb_support.make_config_substitution()
+        if plan.cfg.get("using_wandb") or "wandb" in plan.code.packages:
+            yield from wandb_support.iterate_wandb_substitutions()
 
         for (module_name, attribute_path), wrapper in self._get_host_wrappers().items():
             if module_name not in plan.code.modules:

@@ -11,6 +11,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -79,6 +80,14 @@ def run_darface_process(*arguments, cwd, ranks=None, gpu=False, setup=None):
         output = log.read()
     assert not timed_out, output
     return Result(exit_code, output)
+
+
+def wait_until(predicate, describe_state=str, timeout_seconds=TIMEOUT_SECONDS):
+    """Poll `predicate` until it is true. On a timeout, fail with the text from `describe_state`."""
+    deadline = time.monotonic() + timeout_seconds
+    while not predicate():
+        assert time.monotonic() < deadline, describe_state()
+        time.sleep(0.2)
 
 
 def find_free_port():

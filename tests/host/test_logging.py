@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.host.faults import set_environment
+from tests.host.faults import set_environment, terminate_with_children
 from tests.host.harness import assert_identical, make_offline_wandb_environment, parse_logged_values, read_wandb_logs
 
 
@@ -91,3 +91,18 @@ def test_failure_of_wandb_init_stops_the_run(project):
     output = project.train(using_wandb=True, setup=setup).assert_refused()
     assert "no credentials" in output and "WANDB_MODE=offline" in output
     assert not (project.directory / "out" / "model.pt").exists()
+
+
+def terminate_run_and_wandb(directory):
+    use_offline_wandb(directory)
+    terminate_with_children(step=2)
+
+
+def test_sigterm_that_also_ends_the_wandb_service_saves_a_checkpoint(project):
+    pytest.importorskip("wandb")
+    project.train(output="expected", num_epoch=1).assert_succeeded()
+    result = project.train(using_wandb=True, num_epoch=1, setup=partial(terminate_run_and_wandb, project.directory))
+    assert result.exit_code == 143 and "Saved a checkpoint at step 2" in result.output, result.output
+    assert "its log is incomplete" in result.output
+    project.train(resume=True, setup=partial(use_offline_wandb, project.directory)).assert_succeeded()
+    assert_identical(project.load_file("out/model.pt"), project.load_file("expected/model.pt"))

@@ -13,7 +13,7 @@ from tests.host.faults import set_environment
 from tests.host.harness import CPU_ENVIRONMENT, TIMEOUT_SECONDS, find_free_port, parse_logged_values
 
 SRUN = """#!/bin/bash
-shift
+shift 2
 export SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2
 SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &
 SLURM_PROCID=0 SLURM_LOCALID=0 "$@"
@@ -22,7 +22,11 @@ wait
 exit $exit_code
 """
 SCONTROL = """#!/bin/bash
-if [ "$1" = show ]; then echo 127.0.0.1; else echo "scontrol $*"; fi
+case "$1 $2" in
+    "show hostnames") echo 127.0.0.1 ;;
+    "show job") echo JobState=RUNNING ;;
+    *) echo "scontrol $*" ;;
+esac
 """
 DARFACE = f"""#!{sys.executable}
 import os

@@ -1,6 +1,9 @@
 """Checkpoints within an epoch: on a signal, and every `checkpoint_interval_minutes`."""
 
+import os
 import signal
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -8,8 +11,17 @@ import pytest
 from darface_plugin.host.epoch_loop import UnsupportedLoopError, find_epoch_loop
 from darface_plugin.host.patcher import add_lines
 from darface_plugin.host.scripts import parse_source
+from tests.conftest import ROOT
 from tests.host.faults import kill_at, send_signal
-from tests.host.harness import MINI_HOST, Project, assert_identical, assert_same_run, parse_logged_values
+from tests.host.harness import (
+    CPU_ENVIRONMENT,
+    MINI_HOST,
+    Project,
+    assert_identical,
+    assert_same_run,
+    find_free_port,
+    parse_logged_values,
+)
 
 EVERY_STEP = 1e-9  # minutes
 # Eight steps an epoch on one rank, and four on two. Class sampling draws from the global random generator.
@@ -67,6 +79,33 @@ def test_run_signalled_three_times_in_one_epoch_equals_the_uninterrupted_one(tmp
 def test_signal_in_the_last_step_of_an_epoch_stops_after_the_save_of_that_epoch(project, uninterrupted):
     assert "Saved a checkpoint" not in train_until_signal(project, signal.SIGTERM, 4, **TWO_RANK_SETTINGS)
     assert "Resuming after epoch 1." in project.train(resume=True, **TWO_RANK_SETTINGS).assert_succeeded()
+    assert_same_run(project, uninterrupted, ranks=2)
+
+
+WORKER_SCRIPT = """
+from darface_plugin.cli import main
+from tests.conftest import ROOT
+from tests.host.faults import signal_launcher
+from tests.host.harness import register_mini_host
+
+register_mini_host()
+signal_launcher({}, step=1)
+main()
+"""
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGUSR1])
+def test_signal_to_torchrun_alone_makes_its_workers_save_and_stop(project, uninterrupted, signal_number):
+    (project.directory / "worker.py").write_text(WORKER_SCRIPT.format(int(signal_number)))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    command += [f"--master_port={find_free_port()}", "worker.py", "train", "job.py", "--host", "host"]
+    command += [f"--set={key}={value}" for key, value in TWO_RANK_SETTINGS.items() if key != "ranks"]
+    environment = {**os.environ, **CPU_ENVIRONMENT, "PYTHONPATH": str(ROOT)}
+    # The workers hold the pipes open, so this also waits for those that outlive torchrun.
+    result = subprocess.run(command, cwd=project.directory, env=environment, capture_output=True, text=True)
+    assert result.returncode != 0 and "Saved a checkpoint" in result.stdout, result.stdout + result.stderr
+    assert project.load_file("out/checkpoint_gpu_1.pt")["global_step"] <= 2
+    project.train(resume=True, **TWO_RANK_SETTINGS).assert_succeeded()
     assert_same_run(project, uninterrupted, ranks=2)
 
 

@@ -100,6 +100,8 @@ def main(config_file):
                 amp.update()
                 opt.zero_grad()
             scheduler.step()
+            if cfg.using_wandb:
+                wandb.run.log({"Loss/Step Loss": loss.item()})
             if global_step % cfg.frequent == 0:
                 learning_rate = scheduler.get_last_lr()[0]
                 logging.info(f"Loss {loss.item():.4f}   LearningRate {learning_rate:.6f}   Global Step: {global_step}")
