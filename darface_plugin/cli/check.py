@@ -13,5 +13,7 @@ def check(
 
     print_host_device()
     with open_checked_plan(config, split_overrides(overrides), script, host, arguments or ()) as plan:
+        for key in plan.extensions:
+            print(f"darface: {key} is {plan.cfg[key]}.")
         dataset_summary = f"{plan.cfg['num_image']:,} images of {plan.cfg['num_classes']:,} classes"
         print(f"No problems. {dataset_summary}, recipe {plan.plugin_config.recipe}, output in {plan.output_directory}.")

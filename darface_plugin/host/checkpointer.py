@@ -17,12 +17,13 @@ from darface_plugin._utils.files import atomic_write, write_json
 from darface_plugin.errors import make_input_error
 from darface_plugin.host.checkpoint import files, schedule
 from darface_plugin.host.checkpoint.classes import describe_classes
-from darface_plugin.host.checkpoint.record import RECORD_FILE, Record, to_storable_settings
+from darface_plugin.host.checkpoint.record import RECORD_FILE, Record
 from darface_plugin.host.checkpoint.shards import Shard, read_shard
 from darface_plugin.host.checkpoint.state import RunState, get_random_state
 from darface_plugin.host.divergence import DivergenceMonitor
 from darface_plugin.host.plan.config import PLUGIN_PREFIX
 from darface_plugin.host.plan.resolution import Plan
+from darface_plugin.host.serialization import to_storable_settings
 from darface_plugin.models.weights import to_plain_state_dict
 from darface_plugin.plugin.batch_norm import count_trained_batches
 

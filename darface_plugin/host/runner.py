@@ -22,7 +22,6 @@ from darface_plugin.data import FaceLoader
 from darface_plugin.errors import make_input_error
 from darface_plugin.host import replacements, wandb_support
 from darface_plugin.host.checkpoint import files
-from darface_plugin.host.checkpoint.record import convert_numpy_scalars
 from darface_plugin.host.checkpoint.schedule import get_steps_per_epoch
 from darface_plugin.host.checkpoint.state import RunState
 from darface_plugin.host.checkpointer import Checkpointer
@@ -31,14 +30,14 @@ from darface_plugin.host.compat.repairs import Scheduler
 from darface_plugin.host.compat.substitution import Substitution, apply_substitutions
 from darface_plugin.host.divergence import DivergenceMonitor
 from darface_plugin.host.instrumentation import execute_script, instrument_script
-from darface_plugin.host.plan.config import INTERVAL_KEYS, PLUGIN_PREFIX, register_config_module
+from darface_plugin.host.plan.config import INTERVAL_KEYS, register_config_module
 from darface_plugin.host.plan.resolution import DEFAULT_IMAGE_SIZE, Plan
-from darface_plugin.host.redaction import make_secret_filter, remove_secrets
+from darface_plugin.host.serialization import convert_numpy_scalars, make_secret_filter, remove_secrets
 from darface_plugin.host.step_checkpoints import PreemptedExit, StepCheckpointer, explain_missing_step_checkpoints
 from darface_plugin.host.validation import DirectoryValidation, PairValidation
 from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.method.frozen import unwrap_module
-from darface_plugin.method.settings import extract_settings
+from darface_plugin.method.settings import extract_settings, merge_settings
 from darface_plugin.models.weights import load_weights
 from darface_plugin.plugin.darface import DArFace
 
@@ -53,7 +52,7 @@ class Run:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._state = RunState(plan.cfg, plan.image_size)
-        self._script_cfg = plan.cfg
+        self._script_cfg = dict(plan.cfg)
         self._disabled_intervals = {key: 0 for key in INTERVAL_KEYS if plan.job_settings.get(key) == 0}
         self._loader: Any = None
         self._torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
@@ -70,7 +69,7 @@ class Run:
         logging.getLogger().addFilter(make_secret_filter(plan.cfg))
         # The host divides by each interval, so it gets one that no run reaches in place of 0.
         script_settings = {**plan.job_settings, **dict.fromkeys(self._disabled_intervals, sys.maxsize)}
-        arguments = plan.build_command_line(register_config_module(script_settings, plan.config_path))
+        arguments = plan.build_command_line(register_config_module(script_settings, plan.config_path, plan.extensions))
         tree = instrument_script(plan.source, step_checkpoints=self._has_step_checkpoints)
         preemption = None
         with contextlib.ExitStack() as stack:
@@ -107,6 +106,7 @@ class Run:
         total_step = get_steps_per_epoch(plan.cfg) * plan.cfg["num_epoch"]
         script_cfg = cfg if isinstance(cfg, Mapping) else {}
         self._script_cfg = {**plan.cfg, "total_step": total_step, **script_cfg, **self._disabled_intervals}
+        self._script_cfg.update({key: plan.cfg[key] for key in plan.extensions})  # Their descriptions.
         stages = backbone if isinstance(backbone, (list, tuple)) else [backbone]
         state.backbone = unwrap_module(stages[0])
         state.head = unwrap_module(head)
@@ -121,7 +121,8 @@ class Run:
             state.anchor = copy.deepcopy(state.backbone)
             options["anchor"] = state.anchor
         host_settings = {key: self._script_cfg.get(key) for key in _PLUGIN_HOST_KEYS}
-        state.darface = DArFace.attach(backbone, head, {**host_settings, "darface": plugin_config}, **options)
+        attach_cfg = {**host_settings, **plan.extensions, "darface": plugin_config}
+        state.darface = DArFace.attach(backbone, head, attach_cfg, **options)
         self.checkpointer.divergence_monitor = DivergenceMonitor(head, plan.cfg["num_classes"])
         if self._directory_validation:
             self._directory_validation.set_model(stages, head, options.get("embedding_selector"))
@@ -182,12 +183,7 @@ class Run:
         plan_config = self._plan.plugin_config
         is_host_config = isinstance(cfg, Mapping) and "darface" in cfg
         script_settings = extract_settings({"darface": cfg["darface"]} if is_host_config else cfg)
-        script_config = DArFaceConfig(**script_settings)
-        for key in script_settings.keys() & plan_config.explicit_settings.keys():
-            if getattr(script_config, key) != getattr(plan_config, key):
-                received = f"{script_settings[key]} from the script"
-                raise make_input_error(PLUGIN_PREFIX + key, getattr(plan_config, key), received, "Set it only once.")
-        merged_config = DArFaceConfig(**{**script_settings, **plan_config.explicit_settings})
+        merged_config = merge_settings(plan_config.explicit_settings, script_settings, "the script")
         if (
             plan_config.tune
             and not merged_config.tune

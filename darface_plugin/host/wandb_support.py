@@ -10,7 +10,7 @@ from typing import Any
 
 from darface_plugin.errors import make_input_error
 from darface_plugin.host.compat.substitution import Substitution
-from darface_plugin.host.redaction import remove_secrets
+from darface_plugin.host.serialization import remove_secrets
 
 logger = logging.getLogger("darface")
 

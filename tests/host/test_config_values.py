@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from darface_plugin import DArFaceConfig
 from tests.host.harness import assert_identical, parse_logged_values
 
 NUMPY_SETTINGS = """
@@ -59,3 +60,20 @@ def test_optimizer_of_a_fork_needs_an_explicit_rate(project):
 def test_gradient_acc_may_equal_the_number_of_steps(project):
     project.train(num_epoch=1, gradient_acc=4).assert_succeeded()
     assert project.load_file("out/checkpoint_gpu_0.pt")["state_optimizer"]["state"]
+
+
+@pytest.mark.parametrize("file_name", ["job.py", "host/configs/base.py"])
+def test_ambiguous_top_level_key_never_becomes_a_plugin_setting(project, file_name):
+    with (project.directory / file_name).open("a") as config:
+        config.write("\nconfig['resolution'] = (112, 112)\n")
+    assert "move it under the key 'darface'" in project.check().assert_refused()
+
+    project.edit_host_file(
+        "train_v2.py", "    start_epoch = 0", "    print('own', cfg.resolution)\n    start_epoch = 0"
+    )
+    assert "own (112, 112)" in project.train(num_epoch=1).assert_succeeded()
+    assert project.read_resolved_config()["darface"]["resolution"] == list(DArFaceConfig().resolution)
+
+    project.edit_host_file("train_v2.py", "cfg.resolution", "")
+    project.append_to_config("config['darface'] = {'resolution': (12, 40)}")
+    project.check(output="other").assert_succeeded()

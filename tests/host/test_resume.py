@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from darface_plugin.host.checkpoint.files import FORMAT_VERSION
+from darface_plugin.method.config import EARLIER_DEFAULTS
 from tests.host.faults import kill_at
 from tests.host.harness import IDENTITY_COUNT, Project, assert_identical, assert_same_run, parse_logged_values
 
@@ -143,6 +144,18 @@ def test_checkpoint_of_format_2_resumes_to_the_weights_that_its_release_reached(
     assert parse_logged_values("DArFace step", project.train(resume=True).assert_succeeded()) == list(range(5, 13))
     expected_weights = project.load_file(fixtures / "final.pt")
     torch.testing.assert_close(project.load_file("out/model.pt"), expected_weights, rtol=1e-3, atol=1e-3)
+
+
+def test_checkpoint_of_format_3_resumes_on_the_search_of_its_release(project):
+    """Commit aa92dc4 wrote these files with ramp=0: a checkpoint after six steps, and the model after all twelve."""
+    fixtures = Path(__file__).with_name("format_3")
+    shutil.copytree(fixtures, project.directory / "out", ignore=shutil.ignore_patterns("final.pt"))
+    assert "darface.search_candidates: expected 1" in project.check(resume=True, search_candidates=4).assert_refused()
+    assert parse_logged_values("DArFace step", project.train(resume=True).assert_succeeded()) == list(range(7, 13))
+    expected_weights = project.load_file(fixtures / "final.pt")
+    torch.testing.assert_close(project.load_file("out/model.pt"), expected_weights, rtol=1e-3, atol=1e-3)
+    resolved_settings = project.read_resolved_config()["darface"]
+    assert {name: resolved_settings[name] for name in EARLIER_DEFAULTS} == EARLIER_DEFAULTS
 
 
 def test_checkpoint_of_the_first_release_resumes(project):

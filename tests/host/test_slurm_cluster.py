@@ -28,9 +28,7 @@ pytestmark = pytest.mark.slurm
 
 UNSHARE = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
 # SLURM resolves names with AI_ADDRCONFIG, for which glibc needs an address other than 127.0.0.1.
-START_DAEMONS = (
-    "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && { slurmctld -D & slurmd -DN localhost & wait; }"
-)
+START_DAEMONS = "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && { slurmctld -D & slurmd -DN localhost & wait; }"
 SLURM_CONFIG = """
 ClusterName=test
 SlurmctldHost={hostname}(127.0.0.1)

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from easydict import EasyDict
 
 from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.data.source import read_file
 from darface_plugin.errors import make_input_error
 from darface_plugin.host.checkpoint.files import RESOLVED_CONFIG_FILE, STATE_KEY, list_checkpoints, read_checkpoint
-from darface_plugin.host.redaction import remove_secrets
+from darface_plugin.method.config import EARLIER_DEFAULTS
 
 RECORD_FILE = "run_record.json"
 """Holds the record when a fork writes checkpoints under its own file names."""
+
+EXTENSION_KEYS = ("deformer", "consistency_loss")
+"""The config keys whose values are Python objects for `attach`. A record holds their descriptions."""
 
 FORMAT_1_RECIPE: dict[str, Any] = {
     "darface.ratios": (0.75, 0.15, 0.1),
@@ -50,6 +49,8 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "darface.camera_views": 0,
     "darface.camera_clean": 0,
     "darface.curriculum": "steps",
+    **{f"darface.{name}": value for name, value in EARLIER_DEFAULTS.items() if name != "search"},
+    **dict.fromkeys(EXTENSION_KEYS),
 }
 """For each setting that was added after format 1, the value that reproduces the behaviour without it."""
 
@@ -103,24 +104,6 @@ def read_record(output_directory: Path, has_stock_checkpoints: bool) -> Record:
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         remedy = "Restore the file, or delete it and specify the settings."
         raise make_input_error(str(path), "the settings of a run", repr(error), remedy) from None
-
-
-def to_storable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `settings` after a JSON round trip, without secrets and without values that JSON cannot represent."""
-    storable_settings = {}
-    for key, value in remove_secrets(settings).items():
-        with contextlib.suppress(TypeError, ValueError):
-            storable_settings[key] = json.loads(json.dumps(convert_numpy_scalars(value)))
-    return storable_settings
-
-
-def convert_numpy_scalars(value: Any) -> Any:
-    """Return `value` with Python numbers for its NumPy scalars, at any depth. No stored file can hold the latter."""
-    if type(value) in (list, tuple):
-        return type(value)(map(convert_numpy_scalars, value))
-    if type(value) in (dict, EasyDict):
-        return type(value)({key: convert_numpy_scalars(item) for key, item in value.items()})
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _read_resolved_config(path: Path) -> dict[str, Any]:

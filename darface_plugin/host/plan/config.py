@@ -20,10 +20,12 @@ from easydict import EasyDict
 from darface_plugin._utils.host_directory import import_from_host
 from darface_plugin._utils.overrides import parse_value
 from darface_plugin.errors import DArFaceError, Findings, is_probable_typo, make_input_error, make_unknown_name_error
-from darface_plugin.host.checkpoint.record import convert_numpy_scalars
+from darface_plugin.host.checkpoint.record import EXTENSION_KEYS
 from darface_plugin.host.plan.host_code import HostCode
+from darface_plugin.host.serialization import convert_numpy_scalars, describe_object
 from darface_plugin.method.config import RECIPES, DArFaceConfig
-from darface_plugin.method.settings import extract_settings
+from darface_plugin.method.settings import AMBIGUOUS_NAMES, extract_settings, merge_settings
+from darface_plugin.plugin.options import check_extensions
 
 PLUGIN_PREFIX = "darface."
 DERIVED_KEYS = ("num_classes", "num_image")
@@ -41,6 +43,7 @@ DEFAULTS: dict[str, Any] = {
     "checkpoint_interval_minutes": 30,
     "allow_resume_changes": [],
     "notes": None,  # train_v2.py passes it to wandb.init.
+    **dict.fromkeys(EXTENSION_KEYS),
 }
 """Values for the keys that the host's base config omits."""
 
@@ -68,8 +71,8 @@ def read_layers(
     computed_keys = code.written_keys - set(base_config)
     host_keys = {*DEFAULTS, "output", "resume", *code.read_keys} - computed_keys - {"darface"}
     known_keys = host_keys | set(DArFaceConfig.get_field_names())
-    base = _flatten_config(base_config, host_keys)
     file = _flatten_config(file_config, host_keys)
+    base = _flatten_config(base_config, host_keys | set(AMBIGUOUS_NAMES).intersection(get_plugin_settings(file)))
 
     for key, value in file.items():
         if key in host_keys or key.startswith(PLUGIN_PREFIX):
@@ -101,20 +104,43 @@ def read_layers(
     return Layers(base, file, parsed_overrides)
 
 
+def extract_extensions(layers: Layers, code: HostCode, findings: Findings) -> tuple[Layers, dict[str, Any]]:
+    """Return `layers` with a description in place of each object of EXTENSION_KEYS, and those objects.
+
+    The deformer's own settings count as settings of the config file.
+    """
+    settings = {**layers.base, **layers.file, **layers.overrides}
+    # A fork may have a plain setting of its own under one of these names.
+    keys = [key for key in EXTENSION_KEYS if callable(settings[key]) or key not in code.read_keys]
+    extensions = {key: settings[key] for key in keys if settings[key] is not None}
+    file = dict(layers.file)
+    with findings.collect_problems():
+        check_extensions(extensions.get("deformer"), extensions.get("consistency_loss"))
+        if "deformer" in extensions:
+            deformer_settings = extensions["deformer"].explicit_settings
+            file.update({PLUGIN_PREFIX + name: value for name, value in deformer_settings.items()})
+            merge_settings(get_plugin_settings(settings), deformer_settings, "the deformer")
+
+    def describe_extensions(layer: Mapping[str, Any]) -> dict[str, Any]:
+        return {**layer, **{key: describe_object(layer[key]) for key in keys if callable(layer.get(key))}}
+
+    return Layers(describe_extensions(layers.base), describe_extensions(file), layers.overrides), extensions
+
+
 def get_plugin_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the plugin's part of the flat `settings`, without the prefix."""
     return {key.removeprefix(PLUGIN_PREFIX): value for key, value in settings.items() if key.startswith(PLUGIN_PREFIX)}
 
 
-def register_config_module(settings: Mapping[str, Any], config_path: Path) -> str:
+def register_config_module(settings: Mapping[str, Any], config_path: Path, extensions: Mapping[str, Any]) -> str:
     """Put the flat `settings` into `sys.modules`, and return the path under which the host's `get_config` finds them.
 
-    `get_config` imports only from the package `configs`.
+    `get_config` imports only from the package `configs`. It gets a copy of `settings`, and `extensions` as they are.
     """
     name = "base_config" if config_path.stem == "base" else config_path.stem
     host_settings = {key: value for key, value in settings.items() if not key.startswith(PLUGIN_PREFIX)}
     module = ModuleType(f"configs.{name}")
-    vars(module)["config"] = EasyDict(copy.deepcopy(host_settings), darface=get_plugin_settings(settings))
+    vars(module)["config"] = EasyDict(copy.deepcopy(host_settings), **extensions, darface=get_plugin_settings(settings))
     sys.modules[module.__name__] = module
     return f"configs/{name}.py"
 
@@ -122,7 +148,7 @@ def register_config_module(settings: Mapping[str, Any], config_path: Path) -> st
 def build_host_config(settings: Mapping[str, Any], config_path: Path, host: Path) -> dict[str, Any]:
     """Return what the host's `get_config` makes of `settings`. It fills in `output`, and a fork's may do more."""
     get_config = import_from_host(host, "utils.utils_config").get_config
-    host_config = get_config(register_config_module(settings, config_path))
+    host_config = get_config(register_config_module(settings, config_path, {}))
     return copy.deepcopy(dict(host_config))
 
 
@@ -132,7 +158,9 @@ def _flatten_config(config: Mapping[str, Any], host_keys: set[str]) -> dict[str,
     plugin_settings = extract_settings(candidates, is_config=True)
     flat_config = {PLUGIN_PREFIX + key: value for key, value in plugin_settings.items()}
     for key, value in config.items():
-        is_plugin_setting = key == "darface" or (key in plugin_settings and plugin_settings[key] is value)
+        is_plugin_setting = key == "darface" or (
+            key in plugin_settings and key not in (*AMBIGUOUS_NAMES, "global_step")
+        )
         if key in host_keys or not is_plugin_setting:
             flat_config[key] = value
     return {key: _normalize_value(key, value) for key, value in flat_config.items()}

@@ -21,7 +21,14 @@ from darface_plugin.evaluation.folder import FaceSet
 from darface_plugin.host.checkpoint.files import has_saved_state
 from darface_plugin.host.checkpoint.record import Record, read_record
 from darface_plugin.host.patcher import add_lines
-from darface_plugin.host.plan.config import DERIVED_KEYS, Layers, build_host_config, get_plugin_settings, read_layers
+from darface_plugin.host.plan.config import (
+    DERIVED_KEYS,
+    Layers,
+    build_host_config,
+    extract_extensions,
+    get_plugin_settings,
+    read_layers,
+)
 from darface_plugin.host.plan.host_code import HostCode, find_config_option, scan_host_code
 from darface_plugin.host.plan.resuming import merge_saved_settings
 from darface_plugin.host.published_parts import PublishedParts, find_published_parts
@@ -54,6 +61,8 @@ class Plan:
     cfg: Mapping[str, Any]
     """The output of the host's `get_config`."""
     plugin_config: DArFaceConfig
+    extensions: Mapping[str, Any]
+    """The config's `deformer` and `consistency_loss`, if it has them. The settings hold their descriptions."""
     data: Source | None
     image_size: tuple[int, ...]
     """The height and width at which this package's loader yields `data`, if the backbone accepts them."""
@@ -97,7 +106,7 @@ def resolve_plan(
     with findings.collect_problems():
         source = add_lines(source)
 
-    layers = read_layers(config_path, host, overrides, code, findings)
+    layers, extensions = extract_extensions(read_layers(config_path, host, overrides, code, findings), code, findings)
     requested = {**layers.base, **layers.file, **layers.overrides}
     output = build_host_config(requested, config_path, host)["output"]
     saved_record = None
@@ -144,6 +153,7 @@ def resolve_plan(
         job_settings=MappingProxyType(job_settings),
         cfg=MappingProxyType(build_host_config(job_settings, config_path, host)),
         plugin_config=plugin_config,
+        extensions=MappingProxyType(extensions),
         data=data,
         image_size=tuple(image_size),
         validation_faces=validation_faces,

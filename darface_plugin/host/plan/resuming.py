@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from darface_plugin.errors import Findings, make_input_error
-from darface_plugin.host.checkpoint.record import FORMAT_1_DEFAULTS, FORMAT_1_RECIPE, Record, to_storable_settings
+from darface_plugin.host.checkpoint.record import EXTENSION_KEYS, FORMAT_1_DEFAULTS, FORMAT_1_RECIPE, Record
 from darface_plugin.host.plan.config import PLUGIN_PREFIX, Layers
+from darface_plugin.host.serialization import to_storable_settings
 
 _INVOCATION_KEYS = ("resume", "output", "allow_resume_changes")
 """These never come from the checkpoint."""
@@ -74,7 +75,8 @@ def _find_requested_keys(layers: Layers, record: Record, current_values: Mapping
     saved_file_values = {**(record.base or to_storable_settings(layers.base)), **record.file}
     file_keys = (layers.base.keys() - record.file.keys()) | layers.file.keys()
     edited_keys = {key for key in file_keys if current_values.get(key) != saved_file_values.get(key)}
-    requested_keys = {*edited_keys, *layers.overrides, *_INVOCATION_KEYS}
+    # An extension cannot be restored from its description, so omitting one requests its removal.
+    requested_keys = {*edited_keys, *layers.overrides, *_INVOCATION_KEYS, *EXTENSION_KEYS}
     if not record.base:  # The record does not say what the file contained.
         requested_keys.update(layers.file)
     if current_values["num_classes"] is None:
