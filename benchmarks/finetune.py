@@ -25,9 +25,7 @@ from darface_plugin.models.onnx.model import OnnxModel
 from darface_plugin.speed.backbones import make_tuned_copy
 from darface_plugin.training import loop
 from darface_plugin.training.demo.data import read_training_set
-from darface_plugin.training.finetune.batches import REHEARSAL_FRACTION
-from darface_plugin.training.finetune.config import FinetuneConfig
-from darface_plugin.training.finetune.tuning import train_network
+from darface_plugin.training.finetune.tuning import REHEARSAL_FRACTION, FinetuneConfig, train_network
 
 CPU = torch.device("cpu")
 BATCH_SIZE = FinetuneConfig.batch_size

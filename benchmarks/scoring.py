@@ -23,12 +23,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from darface_plugin.evaluation.identification import identify_probes
 from darface_plugin.evaluation.ijb import pool_templates
 from darface_plugin.evaluation.pairs import score_pairs
-from darface_plugin.evaluation.scores import compute_pair_scores, normalize_rows
+from darface_plugin.evaluation.scores import DISTANCE_THRESHOLDS, compute_pair_scores, identify_probes, normalize_rows
 from darface_plugin.evaluation.tinyface import DISTRACTOR_COUNT, DISTRACTOR_LABEL, MATCH_COUNT, PROBE_COUNT
-from darface_plugin.evaluation.verification import DISTANCE_THRESHOLDS
 
 EMBEDDING_SIZE = 512
 TINYFACE_IDENTITY_COUNT = 2_569

@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from darface_plugin import __version__
-from darface_plugin.cli import align, check, demo, eval, export, finetune, patch, preview, run, train
+from darface_plugin.cli import align, check, demo, eval, models, patch, preview, run, train
 from darface_plugin.errors import DArFaceError, MissingOpenCVError
 
 
@@ -49,8 +49,8 @@ app.command("patch", cls=_Command)(patch.patch_script)
 app.command("run", cls=_Command, context_settings=_PASS_THROUGH_SETTINGS)(run.run_host_script)
 app.command("preview", cls=_Command)(preview.write_preview)
 app.command("align", cls=_Command)(align.align)
-app.command("finetune", cls=_Command)(finetune.finetune)
-app.command("export", cls=_Command)(export.export)
+app.command("finetune", cls=_Command)(models.finetune)
+app.command("export", cls=_Command)(models.export)
 app.command("eval", cls=_Command)(eval.evaluate)
 
 

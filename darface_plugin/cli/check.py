@@ -1,8 +1,7 @@
 """`darface check`."""
 
 from darface_plugin._utils.overrides import split_overrides
-from darface_plugin.cli.devices import print_host_device
-from darface_plugin.cli.options import Arguments, Config, Host, Overrides, Script
+from darface_plugin.cli.options import Arguments, Config, Host, Overrides, Script, print_host_device
 
 
 def check(

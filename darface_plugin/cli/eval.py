@@ -23,7 +23,7 @@ from darface_plugin.errors import make_input_error
 
 if TYPE_CHECKING:
     from darface_plugin.evaluation.report import Report
-    from darface_plugin.models.embedder import Embed
+    from darface_plugin.models.loading import Embed
 
 Protocol = Callable[..., "Report"]
 """Takes `embed`, `model` and `progress`, and evaluates one model."""
@@ -105,15 +105,15 @@ def evaluate(
     from darface_plugin.evaluation.embedding import name_downsample_conditions
     from darface_plugin.evaluation.folder import FaceSet, evaluate_folder
     from darface_plugin.evaluation.gallery import GallerySet, evaluate_gallery
-    from darface_plugin.evaluation.ijb import evaluate_ijb
-    from darface_plugin.evaluation.ijb_meta import IJB
+    from darface_plugin.evaluation.ijb import IJB, evaluate_ijb
     from darface_plugin.evaluation.lookup import DEFAULT_FPIR, FPIR_VALIDATOR
     from darface_plugin.evaluation.pairs import check_pairs, evaluate_pairs
     from darface_plugin.evaluation.tinyface import TinyFace, evaluate_tinyface
     from darface_plugin.evaluation.track_set import TrackSet
-    from darface_plugin.evaluation.tracks import check_tracks, evaluate_tracks
-    from darface_plugin.evaluation.training_overlap import (
+    from darface_plugin.evaluation.tracks import (
         check_no_training_faces,
+        check_tracks,
+        evaluate_tracks,
         exclude_training_tracks,
         get_footage_records,
     )

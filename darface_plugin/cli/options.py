@@ -1,5 +1,6 @@
-"""Options that several commands share."""
+"""Options and output that several commands share."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Optional
@@ -140,3 +141,14 @@ def _find_model(option: str, model_name: str, paths: Sequence[Path]) -> Path:
         remedy = f"Use one of these paths: {', '.join(map(str, paths))}."
         raise make_input_error(option, "MODEL=VALUE for one model", received, remedy)
     return matches.pop()
+
+
+def print_host_device() -> None:
+    """Print the type of device that a host script uses, on rank 0. Standard output is left to the script."""
+    import torch
+
+    from darface_plugin._utils import distributed
+
+    # Querying a GPU's index or name would initialize CUDA before the script has selected its device.
+    if distributed.is_main_process():
+        print(f"Device: {'cuda' if torch.cuda.is_available() else 'cpu'}.", file=sys.stderr, flush=True)

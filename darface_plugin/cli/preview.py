@@ -22,8 +22,8 @@ def write_preview(
     settings = parse_plugin_overrides(overrides)
     typer.echo("Device: cpu.")
     if footage:
-        from darface_plugin.training.finetune.config import FinetuneConfig
-        from darface_plugin.training.finetune.preview import preview_damage
+        from darface_plugin.training.finetune.files import preview_damage
+        from darface_plugin.training.finetune.tuning import FinetuneConfig
 
         min_side, max_side = preview_damage(images, footage, FinetuneConfig.from_mapping(settings), output_path)
         typer.echo(f"Wrote {output_path}, with side=({min_side:g}, {max_side:g}).")

@@ -6,7 +6,7 @@ from typing import Annotated, Optional
 import typer
 
 from darface_plugin._utils.host_directory import find_file, find_host
-from darface_plugin.cli.devices import print_host_device
+from darface_plugin.cli.options import print_host_device
 
 
 def run_host_script(

@@ -14,8 +14,7 @@ from darface_plugin._utils.parallel import get_core_count, track_progress
 from darface_plugin.data.framing import check_aligned
 from darface_plugin.data.images import FACE_SIZE, read_image, to_model_array
 from darface_plugin.errors import DArFaceError, make_input_error
-from darface_plugin.models.embedder import Embed
-from darface_plugin.models.loading import LoadedModel
+from darface_plugin.models.loading import Embed, LoadedModel
 
 if TYPE_CHECKING:  # Evaluating an ONNX model does not import torch.
     import torch
@@ -47,7 +46,7 @@ def module_embedder(module: nn.Module, device: torch.device | str) -> Embed:
     Returns:
         A function that runs `module` in eval mode without gradients, and restores its modes after each call.
     """
-    from darface_plugin.models.modules import run_frozen_network
+    from darface_plugin.models.networks import run_frozen_network
 
     module.to(device)
     return lambda images: run_frozen_network(module, images, device)

@@ -16,7 +16,6 @@ from darface_plugin.data.folders import ImageFolder, list_images
 from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.acquisition import find_acquisition_failures
-from darface_plugin.evaluation.deduplication import describe_duplicates, find_unique_images
 from darface_plugin.evaluation.embedding import (
     ImageLoader,
     embed_images,
@@ -24,19 +23,26 @@ from darface_plugin.evaluation.embedding import (
     make_file_loader,
     name_downsample_conditions,
 )
-from darface_plugin.evaluation.identification import compute_best_ranks
-from darface_plugin.evaluation.identities import (
+from darface_plugin.evaluation.intervals import compute_pair_shares
+from darface_plugin.evaluation.layout import (
+    check_no_missing_images,
+    describe_duplicates,
     describe_merged_names,
     describe_unlabelled_images,
+    find_path,
+    find_unique_images,
     list_top_level_images,
     normalize_identity,
 )
-from darface_plugin.evaluation.intervals import compute_pair_shares
-from darface_plugin.evaluation.layout import check_no_missing_images, find_path
 from darface_plugin.evaluation.report import PairIdentities, Report, Subject
-from darface_plugin.evaluation.scores import compute_pair_scores, find_genuine_pairs, iterate_impostor_blocks
-from darface_plugin.evaluation.verification import compute_roc
-from darface_plugin.models.embedder import Embed
+from darface_plugin.evaluation.scores import (
+    compute_best_ranks,
+    compute_pair_scores,
+    compute_roc,
+    find_genuine_pairs,
+    iterate_impostor_blocks,
+)
+from darface_plugin.models.loading import Embed
 
 CLEAN = "clean"
 MAX_IMAGE_COUNT = 500_000

@@ -12,19 +12,26 @@ import numpy as np
 from darface_plugin.data.folders import ImageFolder, list_images
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.acquisition import find_acquisition_failures
-from darface_plugin.evaluation.deduplication import describe_duplicates, find_unique_images
 from darface_plugin.evaluation.embedding import ImageLoader, embed_images, make_file_loader, pool_embeddings
-from darface_plugin.evaluation.error_analysis import LabelledImage, write_error_analysis
-from darface_plugin.evaluation.identities import (
+from darface_plugin.evaluation.layout import (
+    describe_duplicates,
     describe_merged_names,
     describe_unlabelled_images,
+    find_unique_images,
     format_names,
     get_identity_name,
     normalize_identity,
 )
-from darface_plugin.evaluation.lookup import DEFAULT_FPIR, FPIR_VALIDATOR, LookupResult, score_gallery
+from darface_plugin.evaluation.lookup import (
+    DEFAULT_FPIR,
+    FPIR_VALIDATOR,
+    LabelledImage,
+    LookupResult,
+    score_gallery,
+    write_error_analysis,
+)
 from darface_plugin.evaluation.report import Report, Subject
-from darface_plugin.models.embedder import Embed
+from darface_plugin.models.loading import Embed
 
 MAX_IMAGE_COUNT = 2_000_000
 MAX_GENUINE_PAIR_COUNT = 50_000_000

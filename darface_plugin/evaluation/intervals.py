@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from darface_plugin.evaluation.scores import TIE_TOLERANCE, ScoreBlock
-from darface_plugin.evaluation.verification import Roc
+from darface_plugin.evaluation.scores import TIE_TOLERANCE, Roc, ScoreBlock
 
 MIN_IDENTITY_COUNT = 5
 """An interval needs this many effective identities among the outcomes, and also among the false accepts."""

@@ -12,9 +12,8 @@ from darface_plugin.data.pairs import Pairs
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.embedding import embed_images, make_downsampling_loader, name_downsample_conditions
 from darface_plugin.evaluation.report import Report, Subject
-from darface_plugin.evaluation.scores import normalize_rows
-from darface_plugin.evaluation.verification import FOLD_COUNT, Roc, compute_fold_accuracies, compute_roc
-from darface_plugin.models.embedder import Embed
+from darface_plugin.evaluation.scores import FOLD_COUNT, Roc, compute_fold_accuracies, compute_roc, normalize_rows
+from darface_plugin.models.loading import Embed
 
 
 class PairResult(NamedTuple):

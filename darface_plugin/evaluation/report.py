@@ -23,7 +23,7 @@ from darface_plugin.evaluation.intervals import (
     jackknife_mean,
     jackknife_rate,
 )
-from darface_plugin.evaluation.verification import Roc
+from darface_plugin.evaluation.scores import Roc
 
 RANKS = (1, 5, 20)
 FARS = {f"1e-{power}": float(f"1e-{power}") for power in range(1, 7)}

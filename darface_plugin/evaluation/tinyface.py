@@ -13,10 +13,10 @@ from darface_plugin.data.folders import list_images
 from darface_plugin.data.images import read_image
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.embedding import embed_images
-from darface_plugin.evaluation.identification import identify_probes
 from darface_plugin.evaluation.layout import check_no_missing_images, find_path, require_path
 from darface_plugin.evaluation.report import Report, Subject
-from darface_plugin.models.embedder import Embed
+from darface_plugin.evaluation.scores import identify_probes
+from darface_plugin.models.loading import Embed
 
 ADAFACE_DIRECTORY = "aligned_pad_0.1_pad_high"
 DARFACE_DIRECTORY = "darface_aligned"

@@ -14,7 +14,7 @@ import numpy as np
 from darface_plugin.alignment.manifest import FAILURE_STATUSES, MANIFEST_NAME, ManifestRow, Status, read_manifest
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.acquisition import find_alignment_root
-from darface_plugin.evaluation.identities import format_names
+from darface_plugin.evaluation.layout import format_names
 
 MAX_FACE_COUNT = 2_000_000
 

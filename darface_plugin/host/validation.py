@@ -25,7 +25,7 @@ from darface_plugin.host.checkpoint.state import RunState
 from darface_plugin.host.plan.resolution import DEFAULT_IMAGE_SIZE
 from darface_plugin.host.wandb_support import get_wandb_run
 from darface_plugin.method.frozen import unwrap_module
-from darface_plugin.models.embedder import Embed
+from darface_plugin.models.loading import Embed
 from darface_plugin.plugin.darface import DArFace
 from darface_plugin.plugin.embeddings import EmbeddingSelector
 

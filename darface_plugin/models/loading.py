@@ -6,24 +6,22 @@ An ONNX model on a machine without a GPU is loaded and run without importing tor
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from darface_plugin._utils.devices import has_nvidia_driver
 from darface_plugin.method.normalization import Channels
-from darface_plugin.models.embedder import EmbedInputs
-from darface_plugin.models.formats import is_onnx
-from darface_plugin.models.metadata import ModelMetadata, read_metadata
-from darface_plugin.models.onnx.face_analysis import list_face_analysis_notes
-from darface_plugin.models.onnx.model import OnnxModel
-from darface_plugin.models.onnx.runtimes import select_runtime
+from darface_plugin.models.metadata import ModelMetadata, is_onnx, read_metadata
+from darface_plugin.models.onnx.embedder import select_runtime
+from darface_plugin.models.onnx.model import OnnxModel, list_face_analysis_notes
 from darface_plugin.models.preprocessing import (
     MIN_INFORMATIVE_SEPARABILITY,
+    EmbedInputs,
     Preprocessing,
-    format_normalization,
     resolve_preprocessing,
     verify_preprocessing,
 )
@@ -31,6 +29,9 @@ from darface_plugin.models.preprocessing import (
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+Embed = Callable[["Tensor"], "Tensor"]
+"""Maps float32 RGB images (N, 3, 112, 112) in [-1, 1], on the CPU, to raw embeddings (N, D)."""
 
 
 @dataclass
@@ -71,12 +72,8 @@ class LoadedModel:
         return self.embed_inputs(self.preprocessing.normalization.apply(images))
 
     def format_description(self) -> str:
-        """Describe the preprocessing and the device, for a command to print as plain text.
-
-        Returns:
-            A line such as `old.onnx: mean 127.5, std 127.5, RGB (default); device cpu`, and one line for each note.
-        """
-        return format_model_description(self.path, self.preprocessing, self.device, self.notes)
+        """Return a line such as `old.onnx: mean 127.5, std 127.5, RGB (default); device cpu`, and one per note."""
+        return self.preprocessing.format_description(self.path, self.device, self.notes)
 
 
 def load_model(
@@ -110,29 +107,40 @@ def load_model(
     Raises:
         DArFaceError: If the file is not a supported recognition model, or its preprocessing fails verification.
     """
+    content, preprocessing, notes = read_model_file(path, network, host, mean, std, bgr)
     device = _resolve_device(device, path)
-    if is_onnx(path):
-        onnx_model = OnnxModel(path)
-        preprocessing = resolve_preprocessing(mean, std, bgr, onnx_model.metadata, onnx_model.infer_normalization)
-        runtime = select_runtime(onnx_model, preprocessing.normalization, device)
-        notes = runtime.notes + list_face_analysis_notes(onnx_model, preprocessing.normalization)
-        model = LoadedModel(Path(path), runtime.embed_inputs, preprocessing, runtime.device, onnx_model.metadata, notes)
+    if isinstance(content, OnnxModel):
+        embed_inputs, device, runtime_notes = select_runtime(content, preprocessing.normalization, device)
+        notes = runtime_notes + notes
+        metadata = content.metadata
     else:
-        from darface_plugin.models.builders import make_host_builder
-        from darface_plugin.models.modules import make_input_embedder
-        from darface_plugin.models.networks import load_network
+        from darface_plugin.models.networks import make_input_embedder
 
-        module = load_network(path, network, make_host_builder(host))
+        embed_inputs = make_input_embedder(content, device)
         metadata = read_metadata(path)
-        preprocessing = resolve_preprocessing(mean, std, bgr, metadata)
-        model = LoadedModel(Path(path), make_input_embedder(module, device), preprocessing, device, metadata)
+    separability = verify_preprocessing(embed_inputs, preprocessing.normalization, path).separability
+    if separability < MIN_INFORMATIVE_SEPARABILITY:
+        notes.append(f"Its preprocessing is unverified: its separability on the built-in faces is {separability:.1f}.")
+    return LoadedModel(Path(path), embed_inputs, preprocessing, device, metadata, notes)
 
-    statistics = verify_preprocessing(model.embed_inputs, preprocessing.normalization, path)
-    if statistics.separability < MIN_INFORMATIVE_SEPARABILITY:
-        model.notes.append(
-            f"Its preprocessing is unverified: its separability on the built-in faces is {statistics.separability:.1f}."
-        )
-    return model
+
+def read_model_file(
+    path: str | os.PathLike[str],
+    network: str | None,
+    host: str | os.PathLike[str] | None,
+    mean: Channels | None,
+    std: Channels | None,
+    bgr: bool | None,
+) -> tuple[Any, Preprocessing, list[str]]:
+    """Return the OnnxModel or nn.Module in a file, its unverified preprocessing and notes. See `load_model`."""
+    if is_onnx(path):
+        model = OnnxModel(path)
+        preprocessing = resolve_preprocessing(mean, std, bgr, model.metadata, model.infer_normalization)
+        return model, preprocessing, list_face_analysis_notes(model, preprocessing.normalization)
+
+    from darface_plugin.models.networks import load_network
+
+    return load_network(path, network, host), resolve_preprocessing(mean, std, bgr, read_metadata(path)), []
 
 
 def _resolve_device(device: torch.device | str | None, model_path: str | os.PathLike[str]) -> str:
@@ -144,19 +152,3 @@ def _resolve_device(device: torch.device | str | None, model_path: str | os.Path
     from darface_plugin._utils import distributed
 
     return str(torch.device(device or distributed.get_device()))
-
-
-def format_model_description(path: Path, preprocessing: Preprocessing, device: str, notes: list[str]) -> str:
-    """Describe a model, for a command to print as plain text.
-
-    Args:
-        path: The model file.
-        preprocessing: Its normalization, and the source of that.
-        device: The device on which it runs.
-        notes: Further sentences about it.
-
-    Returns:
-        One line with the preprocessing and the device, and one indented line for each note.
-    """
-    summary = f"{path}: {format_normalization(preprocessing.normalization)} ({preprocessing.source}); device {device}"
-    return "\n  ".join([summary, *notes])

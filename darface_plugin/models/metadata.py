@@ -1,10 +1,11 @@
-"""The record that `export` and `finetune` store in a model file: its preprocessing, origin and footage."""
+"""A model file's format, and the record of its preprocessing, origin and footage that `export` and `finetune` store."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +14,85 @@ import safetensors
 
 from darface_plugin._utils.files import atomic_write, check_destination
 from darface_plugin._utils.imports import import_extra
+from darface_plugin.data.source import open_file
 from darface_plugin.errors import DArFaceError, make_input_error
 from darface_plugin.method.normalization import Normalization
-from darface_plugin.models.formats import is_onnx, is_safetensors
 
 METADATA_KEY = "darface"
 _HASH_BLOCK_BYTES = 2**20
 _FACE_HASH_LENGTH = 16
+
+_CONVERT_REMEDY = "Convert it to ONNX."
+_SAVE_REMEDY = "Save its weights with torch.save(model.state_dict(), path), or export it to ONNX."
+# Each unsupported format has a description and a remedy.
+_FORMATS_BY_MAGIC = {
+    (b"version https://git-lfs",): ("a Git LFS pointer", "Fetch the file itself with git lfs pull."),
+    (b"<!doctype", b"<html"): ("a web page", "Download the file itself."),
+    (b"\x89hdf",): ("an HDF5 file, as Keras writes", _CONVERT_REMEDY),
+    (b"\x1f\x8b",): ("a gzip archive", "Unpack it."),
+    (b"\x12\x01\0\0\0\0\0\0",): ("mxnet parameters", _CONVERT_REMEDY),
+}
+_PYTORCH_FILE = ("a PyTorch file", "Change its extension to .pt.")
+# The first match applies: a TorchScript archive also contains data.pkl.
+_FORMATS_BY_MEMBER_SUFFIX = {
+    "/constants.pkl": ("a TorchScript archive", _SAVE_REMEDY),
+    "archive_format": ("a torch.export archive", _SAVE_REMEDY),
+    "/data.pkl": _PYTORCH_FILE,
+    ".npy": ("a NumPy archive", _SAVE_REMEDY),
+    ".h5": ("a Keras model", _CONVERT_REMEDY),
+}
+_FRAMEWORKS_BY_EXTENSION = {
+    ".caffemodel": "Caffe",
+    ".dat": "dlib",
+    ".engine": "TensorRT",
+    ".mlmodel": "Core ML",
+    ".ort": "onnxruntime's ORT",
+    ".param": "ncnn",
+    ".pb": "TensorFlow",
+    ".pdparams": "Paddle",
+    ".rknn": "RKNN",
+    ".tflite": "TensorFlow Lite",
+    ".trt": "TensorRT",
+    ".xml": "OpenVINO",
+}
+
+
+def is_onnx(path: str | os.PathLike[str]) -> bool:
+    """Return whether `path` has the extension .onnx, in any letter case."""
+    return Path(path).suffix.lower() == ".onnx"
+
+
+def is_safetensors(path: str | os.PathLike[str]) -> bool:
+    """Return whether `path` has the extension .safetensors, in any letter case."""
+    return Path(path).suffix.lower() == ".safetensors"
+
+
+def check_model_format(path: str | os.PathLike[str]) -> None:
+    """Raise a DArFaceError that names the format of `path` if it is a recognizable but unsupported one."""
+    unsupported_format = _identify_by_content(path)
+    framework = _FRAMEWORKS_BY_EXTENSION.get(Path(path).suffix.lower())
+    if framework and not unsupported_format:
+        unsupported_format = (f"a model in {framework} format", _CONVERT_REMEDY)
+    if unsupported_format:
+        raise make_input_error(str(path), "PyTorch weights, safetensors or ONNX", *unsupported_format)
+
+
+def _identify_by_content(path: str | os.PathLike[str]) -> tuple[str, str] | None:
+    """Identify an unsupported format by its magic number, or an intact zip archive by the names of its members."""
+    descriptor, _ = open_file(path)
+    with open(descriptor, "rb") as file:
+        header = file.read(64).lower().lstrip()
+    if not header.startswith(b"pk"):
+        return next((value for magics, value in _FORMATS_BY_MAGIC.items() if header.startswith(magics)), None)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            member_names = archive.namelist()
+    except zipfile.BadZipFile:
+        return None
+    for suffix, archive_format in _FORMATS_BY_MEMBER_SUFFIX.items():
+        if any(name.endswith(suffix) for name in member_names):
+            return None if archive_format is _PYTORCH_FILE and not is_onnx(path) else archive_format
+    return "a zip archive", "Unpack it, and pass the model file that it contains."
 
 
 class FootageRecord(NamedTuple):

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from darface_plugin._utils.files import atomic_write
 from darface_plugin.errors import make_input_error
-from darface_plugin.models.formats import check_model_format, is_onnx, is_safetensors
-from darface_plugin.models.metadata import METADATA_KEY, ModelMetadata
+from darface_plugin.models.metadata import METADATA_KEY, ModelMetadata, check_model_format, is_onnx, is_safetensors
 from darface_plugin.models.tensor_files import Placeholder, TensorFile, load_without_code
 
 _WRAPPER_PREFIX = re.compile(r"(?<![^.])(module|_orig_mod)\.")

@@ -9,8 +9,8 @@ import pytest
 from darface_plugin.cli.eval import assign_error_directories
 from darface_plugin.data import read_image
 from darface_plugin.evaluation import scores as score_blocks
-from darface_plugin.evaluation.error_analysis import escape_spreadsheet_text
 from darface_plugin.evaluation.gallery import GallerySet, evaluate_gallery
+from darface_plugin.evaluation.lookup import escape_spreadsheet_text
 from tests.evaluation import sets
 
 FIRST_PROBE_TILE = np.s_[24:136, :112]

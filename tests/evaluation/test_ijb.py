@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from darface_plugin.data.template import TEMPLATE, align_face
 from darface_plugin.errors import DArFaceError
 from darface_plugin.evaluation import tables
-from darface_plugin.evaluation.ijb import embed_templates, evaluate_ijb
-from darface_plugin.evaluation.ijb_meta import IJB
+from darface_plugin.evaluation.ijb import IJB, embed_templates, evaluate_ijb
 from darface_plugin.evaluation.tables import read_table
 from tests.evaluation import sets
 

@@ -9,10 +9,10 @@ import pytest
 import scipy.stats
 
 from darface_plugin.evaluation.folder import score_condition
-from darface_plugin.evaluation.identification import identify_probes
 from darface_plugin.evaluation.intervals import Jackknife, compute_margin_of_error, jackknife_mean
 from darface_plugin.evaluation.lookup import score_gallery
 from darface_plugin.evaluation.report import Report, Subject
+from darface_plugin.evaluation.scores import identify_probes
 from darface_plugin.evaluation.track_set import TrackSet
 from darface_plugin.evaluation.tracks import score_tracks
 

@@ -8,9 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from darface_plugin.evaluation import scores as score_blocks
-from darface_plugin.evaluation.identification import identify_probes
-from darface_plugin.evaluation.scores import compute_pair_scores
-from darface_plugin.evaluation.verification import compute_fold_accuracies, compute_roc
+from darface_plugin.evaluation.scores import compute_fold_accuracies, compute_pair_scores, compute_roc, identify_probes
 from tests.evaluation.sets import compute_cosines, compute_tar_percent, compute_trapezoid_precision, sort_hits
 
 TIED_SCORES = st.lists(st.integers(-5, 5), min_size=1, max_size=30).map(lambda values: np.array(values) / 5)

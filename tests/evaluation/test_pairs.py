@@ -11,7 +11,7 @@ from darface_plugin.data.pairs import Pairs, load_pairs
 from darface_plugin.errors import DArFaceError
 from darface_plugin.evaluation.embedding import make_downsampling_loader
 from darface_plugin.evaluation.pairs import compute_pair_accuracy, evaluate_pairs
-from darface_plugin.evaluation.verification import compute_fold_accuracies
+from darface_plugin.evaluation.scores import compute_fold_accuracies
 from tests.evaluation import sets
 
 LABELS, IMAGES = sets.draw_faces()

@@ -23,8 +23,7 @@ from darface_plugin.data.pairs import load_pairs
 from darface_plugin.data.template import align_face
 from darface_plugin.evaluation.embedding import embed_images
 from darface_plugin.evaluation.folder import FaceSet
-from darface_plugin.evaluation.ijb import embed_templates, evaluate_ijb
-from darface_plugin.evaluation.ijb_meta import IJB
+from darface_plugin.evaluation.ijb import IJB, embed_templates, evaluate_ijb
 from darface_plugin.evaluation.pairs import compute_pair_accuracy
 from darface_plugin.evaluation.scores import compute_pair_scores
 from darface_plugin.models import load_model

@@ -8,7 +8,7 @@ import torch
 
 from darface_plugin.errors import DArFaceError
 from darface_plugin.models import load_model
-from darface_plugin.models.onnx.export import export_onnx
+from darface_plugin.models.export import export_onnx
 from darface_plugin.models.small import SmallNet
 from tests.models.test_models import IMAGES, write_onnx
 from tests.support import MINI_HOST, run_darface

@@ -15,14 +15,12 @@ from torch import nn
 from darface_plugin.errors import DArFaceError
 from darface_plugin.method.normalization import Normalization
 from darface_plugin.method.normalized_network import NormalizedNetwork
-from darface_plugin.models.onnx.embedder import OnnxEmbedder
-from darface_plugin.models.onnx.folding import get_stored_tensors
+from darface_plugin.models.onnx.embedder import OnnxEmbedder, compute_relative_difference, make_probe_images
+from darface_plugin.models.onnx.graph import get_stored_tensors
 from darface_plugin.models.onnx.interpreter import make_trainable_network
 from darface_plugin.models.onnx.model import OnnxModel
-from darface_plugin.models.onnx.parity import compute_relative_difference, make_probe_images
 from darface_plugin.speed.backbones import make_tuned_copy
-from darface_plugin.training.finetune.config import FinetuneConfig
-from darface_plugin.training.finetune.tuning import train_network
+from darface_plugin.training.finetune.tuning import FinetuneConfig, train_network
 from tests.models.graphs import HAS_OLD_ONNXRUNTIME, make_random_array, save_graph, trace_module
 
 CPU = torch.device("cpu")

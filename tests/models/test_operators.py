@@ -9,8 +9,7 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from darface_plugin.models.onnx.operators import OPERATORS, get_operator
-from darface_plugin.models.onnx.spatial import Convolution
+from darface_plugin.models.onnx.operators import OPERATORS, Convolution, get_operator
 from tests.models.graphs import HAS_OLD_ONNXRUNTIME, make_random_array
 
 MAPS = make_random_array(2, 4, 9, 8)

@@ -15,7 +15,7 @@ from darface_plugin.errors import DArFaceError
 from darface_plugin.method.normalization import Normalization
 from darface_plugin.models import load_model
 from darface_plugin.models.metadata import ModelMetadata, write_onnx_file
-from darface_plugin.models.onnx.face_analysis import predict_normalization
+from darface_plugin.models.onnx.model import predict_normalization
 from darface_plugin.models.small import SmallNet
 from darface_plugin.models.weights import write_weights_file
 from tests.models.graphs import save_graph, trace_module

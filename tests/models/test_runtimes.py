@@ -8,10 +8,14 @@ from onnx.helper import make_node
 from darface_plugin.data.built_in import load_built_in_images
 from darface_plugin.data.images import to_model_array
 from darface_plugin.models import load_model
-from darface_plugin.models.onnx import torch_embedder
-from darface_plugin.models.onnx.embedder import OnnxEmbedder
+from darface_plugin.models.onnx import interpreter
+from darface_plugin.models.onnx.embedder import (
+    MAX_DEVICE_DIFFERENCE,
+    OnnxEmbedder,
+    compute_relative_difference,
+    make_probe_images,
+)
 from darface_plugin.models.onnx.operators import OPERATORS
-from darface_plugin.models.onnx.parity import compute_relative_difference, make_probe_images
 from darface_plugin.models.onnx.sessions import CUDA_PROVIDER
 from tests.models.graphs import save_graph, trace_module
 from tests.models.recognizer import Recognizer
@@ -29,12 +33,9 @@ def cpu_onnxruntime(monkeypatch):
 def fake_gpu(monkeypatch, cpu_onnxruntime):
     """Build the torch copy on the CPU, whichever device is requested."""
 
-    class CpuCopy(torch_embedder.TorchEmbedder):
-        def __init__(self, model, reference, normalization, device):
-            super().__init__(model, reference, normalization, "cpu")
-
+    build = interpreter.make_torch_embedder
     monkeypatch.setenv("DARFACE_EXPERIMENTAL_GPU", "1")
-    monkeypatch.setattr(torch_embedder, "TorchEmbedder", CpuCopy)
+    monkeypatch.setattr(interpreter, "make_torch_embedder", lambda model, reference, _: build(model, reference, "cpu"))
 
 
 @pytest.fixture
@@ -51,10 +52,10 @@ def check_cpu_fallback(path, reason):
 
 @pytest.mark.parametrize("dynamic_batch", [False, True])
 def test_runs_a_torch_copy_if_onnxruntime_has_no_cuda(tmp_path, monkeypatch, fake_gpu, dynamic_batch):
-    monkeypatch.setattr(torch_embedder, "MAX_BATCH_SIZE", 2)
+    monkeypatch.setattr(interpreter, "MAX_BATCH_SIZE", 2)
     path = trace_module(Recognizer(), tmp_path / "model.onnx", dynamic_batch)
     model = load_model(path, device="cuda")
-    assert isinstance(model.embed_inputs, torch_embedder.TorchEmbedder)
+    assert not isinstance(model.embed_inputs, OnnxEmbedder)
     assert "device cuda\n  It runs in torch" in model.format_description()
     assert not model(torch.from_numpy(IMAGES)).requires_grad
     expected = load_model(path, device="cpu").embed_array(IMAGES)
@@ -96,9 +97,9 @@ def test_falls_back_to_the_cpu_if_torch_fails(model_path, monkeypatch, fake_gpu)
 def check_gpu_embeddings(path, images):
     model = load_model(path)
     assert model.device.startswith("cuda"), model.format_description()
-    assert isinstance(model.embed_inputs, torch_embedder.TorchEmbedder)
+    assert not isinstance(model.embed_inputs, OnnxEmbedder)
     expected = load_model(path, device="cpu").embed_array(images)
-    assert compute_relative_difference(model.embed_array(images), expected) < torch_embedder.MAX_DEVICE_DIFFERENCE
+    assert compute_relative_difference(model.embed_array(images), expected) < MAX_DEVICE_DIFFERENCE
 
 
 @pytest.mark.cuda

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from darface_plugin.errors import DArFaceError
-from darface_plugin.models.networks import load_network
 from darface_plugin.models.weights import load_weights
 from tests.models.test_tensor_files import DirectoryCreator
 
@@ -50,19 +49,3 @@ def test_executes_no_code_from_a_weights_file(tmp_path):
     with pytest.raises(DArFaceError, match="other objects"):
         load_weights(make_network(), tmp_path / "model.pt")
     assert not (tmp_path / "created").exists()
-
-
-def test_passes_the_name_and_embedding_size_to_the_builder(tmp_path):
-    calls = []
-
-    def build_network(name, embedding_size):
-        calls.append((name, embedding_size))
-        return nn.ModuleDict({"features": nn.BatchNorm1d(embedding_size)})
-
-    state = nn.ModuleDict({"features": nn.BatchNorm1d(7)}).state_dict()
-    state["features.bias"].fill_(2)
-    torch.save(state, tmp_path / "model.pt")
-    module = load_network(tmp_path / "model.pt", "custom", build_network)
-    assert calls == [("custom", 7)]
-    assert module["features"].bias.tolist() == [2] * 7
-    assert not module.training

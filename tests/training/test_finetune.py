@@ -16,13 +16,11 @@ from darface_plugin import CameraDamage, DArFaceError
 from darface_plugin.data import to_model_input, write_image
 from darface_plugin.data.built_in import load_built_in_images
 from darface_plugin.models import load_model
-from darface_plugin.models.onnx.export import export_onnx
+from darface_plugin.models.export import export_onnx
 from darface_plugin.models.preprocessing import CosineStatistics
-from darface_plugin.training.finetune import finetune, images, splitting
-from darface_plugin.training.finetune.batches import make_photo_views
+from darface_plugin.training.finetune import finetune, images
 from darface_plugin.training.finetune.comparison import compare_models
-from darface_plugin.training.finetune.config import FinetuneConfig
-from darface_plugin.training.finetune.tuning import train_network
+from darface_plugin.training.finetune.tuning import FinetuneConfig, make_photo_views, train_network
 from tests.models.graphs import trace_module
 from tests.models.recognizer import Recognizer, make_fitted_small_net
 from tests.models.test_interpreter import convert_file, export_host_network
@@ -82,11 +80,11 @@ def test_improves_a_module_on_small_faces_and_keeps_its_embedding_space(trained_
 def test_views_are_in_the_order_of_their_photos(batch_size):
     levels = torch.linspace(-0.9, 0.9, batch_size)
     photos = levels.view(-1, 1, 1, 1).repeat(1, 3, 112, 112)
-    views = make_photo_views(photos, camera_damage=lambda images: images)
-    paired_levels = levels[len(views.sharp) :][: len(views.damaged) // 2]
-    expected = torch.cat([levels[: len(views.sharp)], paired_levels, paired_levels])
-    torch.testing.assert_close(torch.cat([views.sharp, views.damaged])[:, 0, 56, 56], expected)
-    assert len(expected) == batch_size and len(views.rehearsal) >= 2
+    sharp, damaged, rehearsal = make_photo_views(photos, camera_damage=lambda images: images)
+    paired_levels = levels[len(sharp) :][: len(damaged) // 2]
+    expected = torch.cat([levels[: len(sharp)], paired_levels, paired_levels])
+    torch.testing.assert_close(torch.cat([sharp, damaged])[:, 0, 56, 56], expected)
+    assert len(expected) == batch_size and len(rehearsal) >= 2
 
 
 def test_rehearsal_keeps_the_embeddings_of_faces_unlike_the_training_set():
@@ -204,13 +202,13 @@ def make_embeddings(identity_sizes):
 @pytest.mark.parametrize("identity_sizes", [[50] * 4, [50] * 4 + [1] * 30], ids=["four", "four and stray images"])
 def test_rejects_many_images_of_few_identities(identity_sizes):
     with pytest.raises(DArFaceError, match=r"at least 20 identities, received 2\d\d images of about [45],"):
-        splitting.split_by_identity(make_embeddings(identity_sizes)[0], STATISTICS, "faces")
+        images.split_by_identity(make_embeddings(identity_sizes)[0], STATISTICS, "faces")
 
 
 def test_holds_out_whole_identities_without_near_duplicates():
     embeddings, labels = make_embeddings([1, 3, 8, 20] * 15)
     with_duplicates = torch.cat([embeddings, F.normalize(embeddings[:50] + 0.005)])
-    training_indices, held_out_indices = splitting.split_by_identity(with_duplicates, STATISTICS, "faces")
+    training_indices, held_out_indices = images.split_by_identity(with_duplicates, STATISTICS, "faces")
     assert sorted([*training_indices.tolist(), *held_out_indices.tolist()]) == list(range(480))
     assert set(labels[training_indices].tolist()).isdisjoint(labels[held_out_indices].tolist())
     assert 90 <= len(held_out_indices) <= 96
@@ -218,11 +216,10 @@ def test_holds_out_whole_identities_without_near_duplicates():
 
 def test_bounds_the_sample_and_the_held_out_set(faces, monkeypatch):
     monkeypatch.setattr(images, "MAX_HELD_OUT_COUNT", 20)
-    monkeypatch.setattr(splitting, "MAX_HELD_OUT_COUNT", 20)
     sample = images.read_image_sample(faces, max_training_count=100)
     assert len({image.tobytes() for image in sample.numpy()}) == len(sample) == 120
-    split = splitting.split_by_identity(make_embeddings([1] * 120)[0], STATISTICS, "faces")
-    assert (len(split.training_indices), len(split.held_out_indices)) == (100, 20)
+    split = images.split_by_identity(make_embeddings([1] * 120)[0], STATISTICS, "faces")
+    assert [len(indices) for indices in split] == [100, 20]
 
 
 def test_detects_a_model_that_agrees_on_clean_faces_but_loses_small_ones():
@@ -273,7 +270,7 @@ def test_gpu_tuning_gives_the_update_of_the_cpu(trained_network, caplog):
 @pytest.mark.cuda
 def test_finetunes_the_graph_of_an_r50_on_a_gpu(upstream, faces, tmp_path, monkeypatch):
     # An untrained network cannot separate identities.
-    monkeypatch.setattr(splitting, "cluster_embeddings", lambda embeddings, _: [[i] for i in range(len(embeddings))])
+    monkeypatch.setattr(images, "cluster_embeddings", lambda embeddings, _: [[i] for i in range(len(embeddings))])
     _, network, _ = convert_file(export_host_network(upstream, "r50", tmp_path))
     figures = finetune(network, faces, steps=40, lr=3e-4).comparison.figures
     assert figures["Rank-1 in the old gallery, simulated 14 px (%)"][1] > 0

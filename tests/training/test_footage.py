@@ -16,14 +16,11 @@ from darface_plugin.data import read_image, to_model_input, write_image
 from darface_plugin.data.built_in import load_built_in_images
 from darface_plugin.evaluation.report import Report
 from darface_plugin.evaluation.track_set import TrackSet
-from darface_plugin.evaluation.training_overlap import exclude_training_tracks
+from darface_plugin.evaluation.tracks import exclude_training_tracks
 from darface_plugin.models.metadata import make_metadata, read_metadata
 from darface_plugin.training.finetune import finetune, footage
-from darface_plugin.training.finetune.batches import sample_track_pairs
-from darface_plugin.training.finetune.config import FinetuneConfig
-from darface_plugin.training.finetune.objective import compute_pair_loss
-from darface_plugin.training.finetune.track_comparison import add_impostor_pairs, describe_track_harm
-from darface_plugin.training.finetune.tuning import train_network
+from darface_plugin.training.finetune.comparison import add_impostor_pairs, describe_track_harm
+from darface_plugin.training.finetune.tuning import FinetuneConfig, compute_pair_loss, sample_track_pairs, train_network
 from tests.evaluation import sets
 from tests.models.graphs import trace_module
 from tests.models.recognizer import Recognizer

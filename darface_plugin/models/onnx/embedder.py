@@ -1,20 +1,27 @@
-"""Computing embeddings with an ONNX model in onnxruntime."""
+"""Computing embeddings with an ONNX model, and checking that two runtimes agree."""
 
 from __future__ import annotations
 
 import numpy as np
+from PIL import Image
 
+from darface_plugin._utils.experimental import is_experimental_gpu_enabled
 from darface_plugin._utils.imports import import_onnxruntime
 from darface_plugin._utils.parallel import map_in_threads
+from darface_plugin.data.images import FACE_SIZE, to_model_array
 from darface_plugin.errors import DArFaceError, make_input_error
+from darface_plugin.method.normalization import Normalization
 from darface_plugin.models.onnx.model import OnnxModel
-from darface_plugin.models.onnx.parity import compute_relative_difference, make_probe_images
-from darface_plugin.models.onnx.sessions import CUDA_PROVIDER, format_error, open_session
-from darface_plugin.models.outputs import find_embedding_index
+from darface_plugin.models.onnx.sessions import CUDA_PROVIDER, CUDA_REMEDY, format_error, open_session
+from darface_plugin.models.preprocessing import EmbedInputs, find_embedding_index
 from darface_plugin.speed.onnx_rewrites import rewrite_for_cpu
 
 CPU_BATCH_SIZE = 2  # The activations of a batch of this size fit in the CPU cache.
-_MAX_BATCHING_DIFFERENCE = 0.01
+_BATCH_TOLERANCE = 0.01
+
+MAX_RELATIVE_DIFFERENCE = 1e-3
+MAX_DEVICE_DIFFERENCE = 0.01
+"""A cosine of 0.99995. Convolutions on a GPU use TF32 by default, as they do in onnxruntime's CUDA provider."""
 
 
 class OnnxEmbedder:
@@ -73,9 +80,7 @@ class OnnxEmbedder:
             actual = self._embed_batch(inputs)[1:]
         except (DArFaceError, ValueError):
             return False
-        if actual.shape != expected.shape:
-            return False
-        return not compute_relative_difference(actual, expected) > _MAX_BATCHING_DIFFERENCE
+        return actual.shape == expected.shape and not compute_relative_difference(actual, expected) > _BATCH_TOLERANCE
 
     def _select_output(self) -> str:
         """Return the only output, or among several the one with the shape of embeddings."""
@@ -99,3 +104,51 @@ def _is_vector_batch(output: object, batch_size: int) -> bool:
     if not isinstance(output, np.ndarray) or not np.issubdtype(output.dtype, np.floating):
         return False
     return output.shape[:1] == (batch_size,) and sum(size > 1 for size in output.shape[1:]) == 1
+
+
+def select_runtime(model: OnnxModel, normalization: Normalization, device: str) -> tuple[EmbedInputs, str, list[str]]:
+    """Return an embedder, its device and notes: onnxruntime on `device`, or else torch there, or else the CPU."""
+    embedder = OnnxEmbedder(model, device)
+    if embedder.device == device or device.startswith("cpu"):
+        return embedder, embedder.device, []
+
+    reason = f"this onnxruntime cannot use {device}"
+    if device.startswith("cuda") and is_experimental_gpu_enabled():
+        from darface_plugin.models.onnx.interpreter import UnsupportedOperatorError, make_torch_embedder
+
+        try:
+            torch_embedder = make_torch_embedder(model, embedder, device)
+            inputs = normalization.apply(make_probe_images(5))
+            difference = compute_relative_difference(torch_embedder(inputs), embedder(inputs))
+        except UnsupportedOperatorError as error:
+            reason += f", and the torch interpreter lacks {error.operators}"
+        except Exception as error:  # The model runs on the CPU, so no failure of the copy is fatal.
+            reason += f", and its torch copy failed: {format_error(error).rstrip('.')}"
+        else:
+            parity = f"embeddings differ from onnxruntime's by {difference:.1e} of their length"
+            if difference <= MAX_DEVICE_DIFFERENCE:
+                return torch_embedder, device, [f"It runs in torch, because {reason}. Its {parity}."]
+            reason += f", and its torch copy failed: its {parity}"
+    return embedder, embedder.device, [f"It runs on the CPU, because {reason}. {CUDA_REMEDY}"]
+
+
+def make_probe_images(count: int) -> np.ndarray:
+    """Return `count` deterministic, smooth images in [-1, 1]. They have whole grey levels, for uint8 models."""
+    coarse_images = map(Image.fromarray, np.random.default_rng(0).integers(0, 256, (count, 14, 14, 3), np.uint8))
+    images = [np.asarray(image.resize((FACE_SIZE, FACE_SIZE), Image.Resampling.BILINEAR)) for image in coarse_images]
+    return to_model_array(np.stack(images))
+
+
+def compute_relative_difference(embeddings: np.ndarray, reference: np.ndarray) -> float:
+    """Return the largest distance between two corresponding embeddings, relative to the reference's length."""
+    with np.errstate(all="ignore"):  # Zero or non-finite embeddings give NaN or infinity.
+        return float((np.linalg.norm(embeddings - reference, axis=1) / np.linalg.norm(reference, axis=1)).max())
+
+
+def check_parity(onnxruntime_embeddings: np.ndarray, torch_embeddings: np.ndarray, subject: str) -> float:
+    """Return the relative difference, or raise a DArFaceError about `subject` if it exceeds the tolerance."""
+    difference = compute_relative_difference(onnxruntime_embeddings, torch_embeddings)
+    if not difference <= MAX_RELATIVE_DIFFERENCE:  # NaN also fails.
+        expected = "the same embeddings in onnxruntime and torch"
+        raise make_input_error(subject, expected, f"a relative difference of {difference:.2g}", "Nothing was written.")
+    return difference

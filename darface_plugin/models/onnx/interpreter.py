@@ -15,17 +15,26 @@ from torch import Tensor, nn
 
 from darface_plugin.errors import DArFaceError, make_input_error
 from darface_plugin.method.normalization import Normalization
-from darface_plugin.models.onnx.embedder import OnnxEmbedder
-from darface_plugin.models.onnx.folding import FoldedGraph, fold_constants, get_stored_tensors
+from darface_plugin.models.onnx.embedder import (
+    OnnxEmbedder,
+    check_parity,
+    make_probe_images,
+)
+from darface_plugin.models.onnx.graph import (
+    MAX_PARAMETER_RANK,
+    FoldedGraph,
+    find_weights,
+    fold_constants,
+    get_stored_tensors,
+)
 from darface_plugin.models.onnx.model import OnnxModel
-from darface_plugin.models.onnx.operators import OPERATORS, get_operator
-from darface_plugin.models.onnx.parity import check_parity, make_probe_images
+from darface_plugin.models.onnx.operators import OPERATORS, Convolution, get_operator
 from darface_plugin.models.onnx.sessions import format_error
-from darface_plugin.models.onnx.spatial import Convolution
-from darface_plugin.models.onnx.weights import MAX_PARAMETER_RANK, find_weights
+from darface_plugin.models.preprocessing import EmbedInputs
 
-_DEFAULT_DOMAINS = ("", "ai.onnx")
+_DOMAINS = ("", "ai.onnx")
 _PYTORCH_REMEDY = "Fine-tune its PyTorch original, from a model.pt or from Python."
+MAX_BATCH_SIZE = 64
 
 
 class UnsupportedOperatorError(DArFaceError):
@@ -60,7 +69,7 @@ class OnnxNetwork(nn.Module):
         self.input_name = model.input.name
         self.output_name = output_name
         self.channels_last = model.channels_last
-        self.opset_version = _get_opset_version(model.proto)
+        self.opset_version = max(opset.version for opset in model.proto.opset_import if opset.domain in _DOMAINS)
         _check_nodes(graph, output_name, self.opset_version, model.path)
         self.weight_sources = find_weights(graph)
         self.steps = self._make_steps(graph)
@@ -174,6 +183,18 @@ def make_trainable_network(model: OnnxModel, normalization: Normalization) -> On
     return network
 
 
+def make_torch_embedder(model: OnnxModel, reference: OnnxEmbedder, device: str) -> EmbedInputs:
+    """Return an unverified equivalent of `reference` that runs in torch, on a device that onnxruntime cannot use."""
+    network = OnnxNetwork(model, reference.output_name, reference.fixed_batch_size).to(device)
+
+    @torch.no_grad()
+    def embed_inputs(inputs: np.ndarray) -> np.ndarray:
+        embeddings = [network(batch.to(device)) for batch in torch.from_numpy(inputs).split(MAX_BATCH_SIZE)]
+        return torch.cat(embeddings).to("cpu", torch.float32).numpy()
+
+    return embed_inputs
+
+
 def _check_precision(model: OnnxModel) -> None:
     graph = model.proto.graph
     operators = sorted({node.op_type for node in graph.node})
@@ -194,7 +215,7 @@ def _check_nodes(graph: FoldedGraph, output_name: str, opset_version: int, path:
     used_names = {output_name, *(name for node in graph.runtime_nodes for name in node.input if name)}
     unsupported = set()
     for node in graph.runtime_nodes:
-        if node.domain not in _DEFAULT_DOMAINS:
+        if node.domain not in _DOMAINS:
             unsupported.add(f"{node.domain}.{node.op_type}")
             continue
         if node.op_type != "Conv" and node.op_type not in OPERATORS:
@@ -240,7 +261,3 @@ def _move_operand(value: Tensor | None, device: torch.device) -> Tensor | None:
     if value is None or value.ndim == 0 or not (value.is_floating_point() or value.dtype == torch.bool):
         return value
     return value.to(device)
-
-
-def _get_opset_version(proto: Any) -> int:
-    return max(opset.version for opset in proto.opset_import if opset.domain in _DEFAULT_DOMAINS)

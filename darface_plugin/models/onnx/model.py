@@ -12,9 +12,9 @@ from darface_plugin._utils.imports import import_extra
 from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.errors import make_input_error
 from darface_plugin.method.normalization import Normalization
-from darface_plugin.models.formats import check_model_format
-from darface_plugin.models.metadata import get_onnx_metadata
+from darface_plugin.models.metadata import check_model_format, get_onnx_metadata
 from darface_plugin.models.onnx.sessions import format_error, open_session
+from darface_plugin.models.preprocessing import format_normalization
 
 MAX_WEIGHT_BYTES = 2**31 - 1  # The size limit of a protobuf message.
 CHANNELS_FIRST_SHAPE = (3, FACE_SIZE, FACE_SIZE)
@@ -22,6 +22,9 @@ CHANNELS_LAST_SHAPE = (FACE_SIZE, FACE_SIZE, 3)
 _DETECTOR_OUTPUT_COUNTS = (6, 9, 10, 15)  # Those of insightface's SCRFD and RetinaFace models.
 _FIRST_LAYER_OPERATORS = ("Conv", "Gemm", "MatMul", "QuantizeLinear", "DynamicQuantizeLinear")
 _MIN_IR_VERSION = 4  # Earlier versions require every initializer to be listed as an input.
+
+_INSPECTED_NODE_COUNT = 8
+_TOLERANCE_IN_GREY_LEVELS = 0.6  # A mean or std of 128 is equivalent to 127.5 in practice.
 
 
 class OnnxModel:
@@ -155,3 +158,29 @@ def _get_shape(value_info: Any) -> list[int | None]:
 
 def _matches_image_shape(shape: list[int | None], image_shape: tuple[int, ...]) -> bool:
     return len(shape) == 4 and all(size in (None, expected) for size, expected in zip(shape[1:], image_shape))
+
+
+def list_face_analysis_notes(model: OnnxModel, normalization: Normalization) -> list[str]:
+    """Return a sentence if `FaceAnalysis` cannot run `model`, or would not preprocess with `normalization`."""
+    if model.channels_last:
+        return ["insightface's FaceAnalysis cannot run it, because its input is channels-last."]
+    if len(model.proto.graph.output) > 1:
+        return ["insightface's FaceAnalysis cannot run it, because it has several outputs."]
+    predicted = predict_normalization(model.proto.graph)
+    has_same_scale = np.allclose(
+        [predicted.mean, predicted.std], [normalization.mean, normalization.std], atol=_TOLERANCE_IN_GREY_LEVELS
+    )
+    if has_same_scale and not normalization.bgr:
+        return []
+    return [
+        f"insightface's FaceAnalysis would preprocess differently, with {format_normalization(predicted)}: "
+        "it decides by node names, and ignores the stored preprocessing."
+    ]
+
+
+def predict_normalization(graph: Any) -> Normalization:
+    """Return what `FaceAnalysis` applies: raw pixels if the first nodes are named like a Sub and a Mul."""
+    node_names = [node.name for node in graph.node[:_INSPECTED_NODE_COUNT]]
+    has_subtraction = any(name.startswith(("Sub", "_minus")) for name in node_names)
+    has_multiplication = any(name.startswith(("Mul", "_mul")) for name in node_names)
+    return Normalization.from_mean_std(0, 1) if has_subtraction and has_multiplication else Normalization()

@@ -17,9 +17,9 @@ from darface_plugin._utils import distributed
 from darface_plugin._utils.files import atomic_write, make_writable_directory, write_json
 from darface_plugin.data.images import to_model_input
 from darface_plugin.errors import make_input_error
-from darface_plugin.evaluation.deduplication import compute_digest
 from darface_plugin.evaluation.embedding import module_embedder
 from darface_plugin.evaluation.folder import FaceSet, evaluate_folder
+from darface_plugin.evaluation.layout import compute_digest
 from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.method.deformer import AdversarialDeformer
 from darface_plugin.models.weights import to_plain_state_dict

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from dataclasses import fields
 from typing import NamedTuple
 
 import torch
@@ -15,17 +16,19 @@ from darface_plugin.evaluation.embedding import module_embedder
 from darface_plugin.method.frozen import unwrap_module
 from darface_plugin.method.normalization import Channels, Normalization
 from darface_plugin.method.normalized_network import NormalizedNetwork
-from darface_plugin.models.embedder import Embed
-from darface_plugin.models.modules import make_input_embedder, select_embeddings
+from darface_plugin.models.loading import Embed
+from darface_plugin.models.networks import make_input_embedder, select_embeddings
 from darface_plugin.models.preprocessing import verify_preprocessing
 from darface_plugin.speed.backbones import make_tuned_copy
-from darface_plugin.training.finetune.comparison import Comparison, compare_models, compute_unit_embeddings
-from darface_plugin.training.finetune.config import FinetuneConfig
+from darface_plugin.training.finetune.comparison import (
+    Comparison,
+    add_impostor_pairs,
+    compare_models,
+    compute_unit_embeddings,
+)
 from darface_plugin.training.finetune.footage import Footage, read_footage
-from darface_plugin.training.finetune.images import read_image_sample
-from darface_plugin.training.finetune.splitting import MAX_TRAINING_COUNT, split_by_identity
-from darface_plugin.training.finetune.track_comparison import add_impostor_pairs, compare_on_tracks, describe_track_harm
-from darface_plugin.training.finetune.tuning import train_network
+from darface_plugin.training.finetune.images import MAX_TRAINING_COUNT, read_image_sample, split_by_identity
+from darface_plugin.training.finetune.tuning import FinetuneConfig, train_network
 
 
 class FinetuneResult(NamedTuple):
@@ -98,20 +101,8 @@ def finetune(
             `faces` is unaligned, is blurry or has too few distinct faces or identities,
             or `footage` has too few tracks.
     """
-    config = FinetuneConfig(
-        steps=steps,
-        batch_size=batch_size,
-        lr=lr,
-        blend=blend,
-        seed=seed,
-        rehearsal_weight=rehearsal_weight,
-        footage_weight=footage_weight,
-        side=side,
-        blur=blur,
-        colour=colour,
-        noise=noise,
-        quality=quality,
-    )
+    arguments = locals()
+    config = FinetuneConfig(**{field.name: arguments[field.name] for field in fields(FinetuneConfig)})
     normalization = Normalization.from_mean_std(mean, std, bgr)
     device = torch.device(device or distributed.get_device())
     original = unwrap_module(network)
@@ -129,10 +120,10 @@ def finetune(
     max_training_count = min(MAX_TRAINING_COUNT, steps * batch_size)
     images = read_image_sample(faces, max_training_count, aligned=aligned)
     anchors = _compute_anchors(old_embed, images, "Embedding the images")
-    split = split_by_identity(anchors, statistics, faces)
-    held_out_images = images[split.held_out_indices]
-    images = images[split.training_indices]
-    anchors = anchors[split.training_indices]
+    training_indices, held_out_indices = split_by_identity(anchors, statistics, faces)
+    held_out_images = images[held_out_indices]
+    images = images[training_indices]
+    anchors = anchors[training_indices]
     blend = config.resolve_blend(len(images), len(footage.track_sizes) if footage else 0)
     if len(images) < max_training_count:
         mirrored_images = images[: max_training_count - len(images)].flip(2)
@@ -145,10 +136,7 @@ def finetune(
         torch.default_generator.manual_seed(seed)
         train_network(new_network, images.to(device), anchors.to(device), config, blend, footage)
     new_embed = module_embedder(new_network, device)
-    comparison = compare_models(old_embed, new_embed, held_out_images, anchors)
-    if held_out_tracks and not comparison.harm:
-        track_report = compare_on_tracks(old_embed, new_embed, held_out_tracks)
-        comparison = comparison._replace(tracks=track_report, harm=describe_track_harm(track_report))
+    comparison = compare_models(old_embed, new_embed, held_out_images, anchors, held_out_tracks)
     result = copy.deepcopy(original)
     result.load_state_dict(new_module.state_dict())
     return FinetuneResult(result, comparison)

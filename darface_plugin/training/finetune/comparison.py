@@ -1,7 +1,8 @@
-"""Comparing the original and the fine-tuned model on held-out images with simulated damage."""
+"""Comparing the original and the fine-tuned model, on held-out images with simulated damage and on held-out tracks."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,11 @@ from torch import Tensor
 from darface_plugin._utils.imports import import_opencv
 from darface_plugin._utils.parallel import track_progress
 from darface_plugin.data.images import FACE_SIZE, to_model_input
+from darface_plugin.errors import DArFaceError
 from darface_plugin.evaluation.report import Report
-from darface_plugin.models.embedder import Embed
+from darface_plugin.evaluation.track_set import TrackSet
+from darface_plugin.evaluation.tracks import ALL_SIZES, check_tracks, evaluate_tracks
+from darface_plugin.models.loading import Embed
 
 cv2 = import_opencv()
 
@@ -29,6 +33,11 @@ AGREEMENT_FIGURE = "Clean faces: mean cosine to the old embedding"
 MIN_AGREEMENT = 0.95
 _MAD_TO_STD = 1.4826
 _OUTLIER_STD_COUNT = 5
+
+MIN_CONCURRENT_PAIR_COUNT = 20
+JUDGED_METRICS = ("tar@far=1e-1", "tar@far=1e-2")
+TOLERANCE_WITHOUT_INTERVAL = 2.0
+"""The percentage points that a TAR may fall by if there are too few tracks for an interval."""
 
 
 class Comparison(NamedTuple):
@@ -73,8 +82,13 @@ def compute_unit_embeddings(embed: Embed, images: Tensor, progress_title: str | 
     return F.normalize(torch.cat(embeddings))
 
 
-def compare_models(old_embed: Embed, new_embed: Embed, images: Tensor, distractors: Tensor) -> Comparison:
-    """Match damaged versions of the uint8 `images` against the old model's embeddings of them, plus `distractors`."""
+def compare_models(
+    old_embed: Embed, new_embed: Embed, images: Tensor, distractors: Tensor, tracks: TrackSet | None = None
+) -> Comparison:
+    """Match damaged versions of the uint8 `images` against the old model's embeddings of them, plus `distractors`.
+
+    Unless that shows harm, also evaluate both models on `tracks`, a result of `add_impostor_pairs`.
+    """
     images_by_condition = {CLEAN: images}
     for side in SIMULATED_SIDES:
         images_by_condition[f"simulated {side} px"] = _simulate_small_faces(images, side)
@@ -93,7 +107,12 @@ def compare_models(old_embed: Embed, new_embed: Embed, images: Tensor, distracto
     elif gains.mean() < -standard_error:
         harm = "it identifies fewer of the damaged faces"
     figures = {name: (value, after.figures[name]) for name, value in before.figures.items()}
-    return Comparison(figures, harm, len(images))
+    if harm or not tracks:
+        return Comparison(figures, harm, len(images))
+    report = evaluate_tracks(old_embed, tracks, model="Before", progress=True)
+    report.extend(evaluate_tracks(new_embed, tracks, model="After", progress=True))
+    report.add_differences()
+    return Comparison(figures, describe_track_harm(report), len(images), report)
 
 
 def _find_impostor_pairs(cosines: Tensor) -> Tensor:
@@ -132,3 +151,36 @@ def _simulate_small_faces(images: Tensor, side: int) -> Tensor:
         decoded: Any = cv2.imdecode(encoded, cv2.IMREAD_COLOR)
         damaged_images.append(cv2.resize(decoded, (FACE_SIZE, FACE_SIZE))[..., ::-1])
     return torch.from_numpy(np.stack(damaged_images))
+
+
+def add_impostor_pairs(tracks: TrackSet) -> TrackSet:
+    """Return held-out `tracks` on which the protocol is defined, or raise a DArFaceError.
+
+    If few tracks are known to share a frame, all pairs of tracks count as impostors.
+    """
+    if len(tracks.concurrent_tracks) < MIN_CONCURRENT_PAIR_COUNT:
+        note = (
+            "too few tracks are known to share a frame, so all pairs of tracks count as different people. "
+            "A person with several tracks lowers the figures of both models."
+        )
+        all_pairs = np.stack(np.triu_indices(len(tracks.keys), 1), axis=1)
+        tracks = dataclasses.replace(tracks, concurrent_tracks=all_pairs, notes=[*tracks.notes, note])
+    try:
+        check_tracks(tracks)
+    except DArFaceError as error:
+        raise DArFaceError(f"The held-out part of the footage cannot be evaluated. {error}") from None
+    return tracks
+
+
+def describe_track_harm(report: Report) -> str | None:
+    """Return how the second model is worse, if a TAR over all face sizes falls by more than its standard error."""
+    for row in report.rows:
+        if "difference" not in row or row["condition"] != ALL_SIZES or row["metric"] not in JUDGED_METRICS:
+            continue
+        tolerance = TOLERANCE_WITHOUT_INTERVAL
+        if "interval" in row:
+            low, high = row["interval"]
+            tolerance = (high - low) / 4
+        if row["difference"] < -tolerance:
+            return f"its {row['metric']} on the held-out tracks is {-row['difference']:.1f} points lower"
+    return None

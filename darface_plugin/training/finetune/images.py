@@ -1,4 +1,4 @@
-"""Reading a bounded sample of unlabelled faces."""
+"""Reading a bounded sample of unlabelled faces, and splitting it by identity, which is estimated from embeddings."""
 
 from __future__ import annotations
 
@@ -17,13 +17,23 @@ from darface_plugin.data.loader import MAX_DAMAGED_SHARE, TOLERATED_DAMAGE_COUNT
 from darface_plugin.data.recordio import contains_records
 from darface_plugin.data.sharpness import estimate_sensor_side
 from darface_plugin.errors import DArFaceError, make_input_error
-from darface_plugin.evaluation.deduplication import compute_digest
-from darface_plugin.training.finetune.splitting import MAX_HELD_OUT_COUNT, MIN_IMAGE_COUNT, check_distinct_count
+from darface_plugin.evaluation.layout import compute_digest
+from darface_plugin.models.preprocessing import CosineStatistics
 
 logger = logging.getLogger("darface")
 
 MIN_MEDIAN_SIDE = 72
 SHARPNESS_SAMPLE_COUNT = 200
+
+MIN_IMAGE_COUNT = 100
+MIN_IDENTITY_COUNT = 20
+MAX_TRAINING_COUNT = 10_000
+MAX_HELD_OUT_COUNT = 500
+HELD_OUT_FRACTION = 0.2
+DUPLICATE_POSITION = 0.75
+"""The position of the near-duplicate threshold between the mean genuine cosine, at 0, and a cosine of 1, at 1."""
+
+_VARIETY_REMEDY = "Use sharp images of more people: a few thousand are best. Video frames of one person add little."
 
 
 def read_image_sample(directory: str | os.PathLike[str], max_training_count: int, *, aligned: bool = False) -> Tensor:
@@ -85,3 +95,66 @@ def _open_images(directory: str | os.PathLike[str]) -> tuple[int, Callable[[int,
         return len(records), lambda index, size: read_face(records, index, size)[0]
     paths = list_images(directory)
     return len(paths), lambda index, size: read_image(paths[index], size)
+
+
+def split_by_identity(embeddings: Tensor, statistics: CosineStatistics, source: object) -> tuple[Tensor, Tensor]:
+    """Return the training and the held-out indices, which have no near-duplicates and no identity in common.
+
+    `embeddings` (N, D) have unit length, and are in random order. The cosine thresholds come from `statistics`, which
+    describes the same model on the built-in faces. `source` names the images in errors.
+    """
+    midpoint = (statistics.genuine_mean + statistics.impostor_mean) / 2
+    identity_threshold = max(midpoint, statistics.impostor_max)
+    duplicate_threshold = statistics.genuine_mean + DUPLICATE_POSITION * (1 - statistics.genuine_mean)
+
+    identities = []
+    for members in cluster_embeddings(embeddings, identity_threshold):
+        duplicate_groups = cluster_embeddings(embeddings[members], duplicate_threshold)
+        identities.append([members[group[0]] for group in duplicate_groups])
+    distinct_count = sum(len(members) for members in identities)
+    check_distinct_count(distinct_count, len(embeddings), source)
+
+    # The inverse Simpson index: a few stray images do not hide that most images show a few identities.
+    effective_count = round(distinct_count**2 / sum(len(members) ** 2 for members in identities))
+    if effective_count < MIN_IDENTITY_COUNT:
+        received = f"{distinct_count:,} images of about {effective_count}, judged by their embeddings"
+        raise make_input_error(str(source), f"at least {MIN_IDENTITY_COUNT} identities", received, _VARIETY_REMEDY)
+
+    capacity = min(MAX_HELD_OUT_COUNT, int(HELD_OUT_FRACTION * distinct_count))
+    capacity = max(capacity, min(len(members) for members in identities))
+    training_indices: list[int] = []
+    held_out_indices: list[int] = []
+    for identity_index in torch.randperm(len(identities), generator=torch.Generator().manual_seed(0)).tolist():
+        members = identities[identity_index]
+        if len(held_out_indices) + len(members) <= capacity:
+            held_out_indices += members
+        else:
+            training_indices += members
+    return torch.tensor(sorted(training_indices)), torch.tensor(sorted(held_out_indices))
+
+
+def check_distinct_count(distinct_count: int, image_count: int, source: object) -> None:
+    """Raise a DArFaceError about `source` if too few of its `image_count` images are distinct."""
+    if distinct_count < MIN_IMAGE_COUNT:
+        received = f"{distinct_count} among {image_count:,} images"
+        raise make_input_error(str(source), f"at least {MIN_IMAGE_COUNT} distinct faces", received, _VARIETY_REMEDY)
+
+
+def cluster_embeddings(embeddings: Tensor, threshold: float) -> list[list[int]]:
+    """Cluster unit `embeddings` in one pass, and return the indices of each cluster.
+
+    Each one joins the cluster to whose members it has the highest mean cosine, if that reaches `threshold`. Unlike
+    connected components, this does not merge two identities because of one false match.
+    """
+    centroids = torch.empty_like(embeddings)
+    clusters: list[list[int]] = []
+    for index, embedding in enumerate(embeddings):
+        mean_cosines = centroids[: len(clusters)] @ embedding
+        if clusters and mean_cosines.max() >= threshold:
+            cluster_index = int(mean_cosines.argmax())
+            clusters[cluster_index].append(index)
+            centroids[cluster_index].lerp_(embedding, 1 / len(clusters[cluster_index]))
+        else:
+            centroids[len(clusters)] = embedding
+            clusters.append([index])
+    return clusters

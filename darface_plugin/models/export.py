@@ -1,4 +1,4 @@
-"""Exporting a network to an ONNX file that insightface can load."""
+"""Exporting a weights file to an ONNX file that insightface can load."""
 
 from __future__ import annotations
 
@@ -14,13 +14,37 @@ from torch import Tensor, nn
 from darface_plugin._utils.imports import import_extra
 from darface_plugin.errors import make_input_error
 from darface_plugin.method.normalization import Normalization
-from darface_plugin.models.metadata import ModelMetadata, write_onnx_file
-from darface_plugin.models.onnx.parity import check_parity, make_probe_images
+from darface_plugin.models.loading import read_model_file
+from darface_plugin.models.metadata import ModelMetadata, check_output_path, is_onnx, make_metadata, write_onnx_file
+from darface_plugin.models.networks import make_input_embedder
+from darface_plugin.models.onnx.embedder import check_parity, make_probe_images
+from darface_plugin.models.onnx.model import OnnxModel, list_face_analysis_notes
 from darface_plugin.models.onnx.sessions import format_error, open_session
+from darface_plugin.models.preprocessing import verify_preprocessing
 
 OPSET_VERSION = 14
 INPUT_NAME = "data"
 OUTPUT_NAME = "embedding"
+
+
+def export_file(model_path: Path, output_path: Path, overwrite: bool, **model_options: Any) -> None:
+    """Run `darface export` on the CPU, and print its report. `model_options` are those of `read_model_file`."""
+    module, preprocessing, notes = read_model_file(model_path, **model_options)
+    if is_onnx(model_path):
+        remedy = "It is already in ONNX format, so it needs no export."
+        raise make_input_error(str(model_path), "PyTorch weights or safetensors", "an ONNX model", remedy)
+    if not is_onnx(output_path):
+        raise make_input_error("OUT", "a name that ends in .onnx", output_path, "Change its extension.")
+    normalization = preprocessing.normalization
+    metadata = make_metadata(normalization, "export", model_path)
+    check_output_path("OUT", output_path, model_path, metadata, overwrite)
+
+    print(preprocessing.format_description(model_path, "cpu", notes), flush=True)
+    verify_preprocessing(make_input_embedder(module, "cpu"), normalization)
+    difference = export_onnx(module, output_path, metadata)
+    print(f"Wrote {output_path}. Its embeddings differ from torch's by {difference:.1e} of their length.")
+    for note in list_face_analysis_notes(OnnxModel(output_path), normalization):
+        print(note)
 
 
 def export_onnx(network: nn.Module, output_path: Path, metadata: ModelMetadata | None = None) -> float:

@@ -1,4 +1,4 @@
-"""`darface finetune`."""
+"""`darface finetune` and `darface export`, which each turn one model file into another."""
 
 from pathlib import Path
 from typing import Annotated, Optional
@@ -27,21 +27,28 @@ def finetune(
     host: Host = None,
 ) -> None:
     """Fine-tune a trained model for small faces. A gallery that the original model enrolled still matches."""
-    from darface_plugin.training.finetune.config import FinetuneConfig
     from darface_plugin.training.finetune.files import finetune_file
+    from darface_plugin.training.finetune.tuning import FinetuneConfig
 
     settings = parse_plugin_overrides(overrides)
     if steps is not None:
         settings["steps"] = steps
-    finetune_file(
-        model,
-        faces,
-        out,
-        FinetuneConfig.from_mapping(settings),
-        footage_directory=footage,
-        network=network,
-        host=host,
-        aligned=aligned,
-        overwrite=overwrite,
-        **parse_preprocessing(mean, std, bgr),
-    )
+    config = FinetuneConfig.from_mapping(settings)
+    preprocessing = parse_preprocessing(mean, std, bgr)
+    finetune_file(model, faces, out, config, footage, aligned, overwrite, network=network, host=host, **preprocessing)
+
+
+def export(
+    model: Annotated[Path, typer.Argument(help="A model.pt, a checkpoint or a safetensors file.")],
+    out: Annotated[Path, typer.Argument(help="The .onnx file to write.")],
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = False,
+    overwrite: Overwrite = False,
+    network: Network = None,
+    host: Host = None,
+) -> None:
+    """Convert a model to ONNX, for any batch and embedding size, and check that both give the same embeddings."""
+    from darface_plugin.models.export import export_file
+
+    export_file(model, out, network=network, host=host, overwrite=overwrite, **parse_preprocessing(mean, std, bgr))
