@@ -4,7 +4,7 @@ import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Callable, Optional
+from typing import TYPE_CHECKING, Annotated, Any, Callable, Optional
 
 import typer
 
@@ -64,6 +64,12 @@ def evaluate(
     fuse: Annotated[
         bool, typer.Option("--fuse", help="Pool each innermost directory of --probes, or each half of a track.")
     ] = False,
+    robustness: Annotated[
+        bool, typer.Option("--robustness", help="Add the conditions random warp and worst warp to --folder.")
+    ] = False,
+    warp_probes: Annotated[
+        Optional[int], typer.Option(metavar="N", min=1, help="The probes that --robustness warps.", show_default="300")
+    ] = None,
     network: Network = None,
     mean: ModelMeans = None,
     std: ModelStds = None,
@@ -77,7 +83,7 @@ def evaluate(
         ),
     ] = None,
     json: Annotated[Optional[Path], typer.Option(metavar="FILE", help="Write the results to this file.")] = None,
-    plots: Annotated[Optional[Path], typer.Option(metavar="DIR", help="Write roc.png and cmc.png here.")] = None,
+    plots: Annotated[Optional[Path], typer.Option(metavar="DIR", help="Write the plots here.")] = None,
     errors: Annotated[
         Optional[Path], typer.Option(metavar="DIR", help="Write each probe's best match and the worst errors here.")
     ] = None,
@@ -89,21 +95,23 @@ def evaluate(
     if not (gallery or tracks or pairs or folder or tinyface or ijb):
         expected = "--gallery, --tracks, --pairs, --folder, --tinyface or --ijb"
         raise make_input_error("eval", expected, "none of them", "Pass at least one benchmark.")
-    if downsample is not None and not (pairs or folder):
-        raise make_input_error("--downsample", "--pairs or --folder with it", "neither", "Omit --downsample.")
-    if fuse and not (gallery or tracks):
-        raise make_input_error("--fuse", "--gallery or --tracks with it", "neither", "Omit --fuse.")
-    if errors and not gallery:
-        raise make_input_error("--errors", "--gallery and --probes with it", "neither", "Omit --errors.")
-    if fpir is not None and not gallery:
-        raise make_input_error("--fpir", "--gallery and --probes with it", "neither", "Omit --fpir.")
+    for option, is_given, requirement, is_met in (
+        ("--downsample", downsample is not None, "--pairs or --folder", pairs or folder),
+        ("--fuse", fuse, "--gallery or --tracks", gallery or tracks),
+        ("--errors", errors, "--gallery and --probes", gallery),
+        ("--fpir", fpir is not None, "--gallery and --probes", gallery),
+        ("--robustness", robustness, "--folder", folder),
+        ("--warp-probes", warp_probes, "--robustness", robustness),
+    ):
+        if is_given and not is_met:
+            raise make_input_error(option, f"{requirement} with it", "no such option", f"Add that, or omit {option}.")
     sides = parse_sides(downsample)
     model_paths = [*models, gallery_model] if gallery_model else models
     preprocessing_options = parse_preprocessing_per_model(model_paths, mean, std, channels, bgr)
 
     from darface_plugin.data.pairs import load_pairs
     from darface_plugin.evaluation.embedding import name_downsample_conditions
-    from darface_plugin.evaluation.folder import FaceSet, evaluate_folder
+    from darface_plugin.evaluation.folder import DEFAULT_WARP_PROBE_COUNT, FaceSet, evaluate_folder
     from darface_plugin.evaluation.gallery import GallerySet, evaluate_gallery
     from darface_plugin.evaluation.ijb import IJB, evaluate_ijb
     from darface_plugin.evaluation.lookup import DEFAULT_FPIR, FPIR_VALIDATOR
@@ -146,7 +154,10 @@ def evaluate(
     if folder:
         face_set = FaceSet.from_folder(folder, aligned=aligned)
         folder_sides = DEFAULT_FOLDER_SIDES if sides is None else sides
-        protocols.append(partial(evaluate_folder, faces=face_set, downsample=folder_sides, intervals=intervals))
+        warps: dict[str, Any] = {"robustness": robustness, "warp_probes": warp_probes or DEFAULT_WARP_PROBE_COUNT}
+        protocols.append(
+            partial(evaluate_folder, faces=face_set, downsample=folder_sides, intervals=intervals, **warps)
+        )
     if tinyface:
         protocols.append(partial(evaluate_tinyface, faces=TinyFace.from_folder(tinyface)))
     if ijb:
@@ -232,7 +243,7 @@ def _prepare_image_directory(option: str, directory: Path, input_directories: li
 
 def _run_protocols(protocols: list[Protocol], embedders: "dict[str, Embed]", json_path: Optional[Path]) -> "Report":
     """Evaluate every model on every protocol. The results so far are printed and saved even if a model fails."""
-    from darface_plugin.evaluation.report import Report, create_console, table, write_json
+    from darface_plugin.evaluation.report import Report, create_console, summarize_seeds, table, write_json
 
     report = Report()
     try:
@@ -246,6 +257,9 @@ def _run_protocols(protocols: list[Protocol], embedders: "dict[str, Embed]", jso
             console.print(table(report.rows))
         for note in report.notes:
             console.print(note)
+        summary = summarize_seeds(report.rows)
+        if any("deviation" in row for row in summary):
+            console.print("\nThe mean ± standard deviation over seeds:", table(summary))
         if json_path and report.rows:
             write_json(report.rows, json_path)
             _print_output_path(json_path)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
+import PIL.ImageDraw
 
 from darface_plugin._utils.files import atomic_write, make_writable_directory
 from darface_plugin._utils.imports import import_opencv
@@ -23,6 +25,9 @@ MAX_PIXELS = 8192 * 8192
 MAX_FILE_BYTES = 2**29
 JPEG_SIGNATURE = b"\xff\xd8"
 
+_TILE_GAP = 4
+_LINE_HEIGHT = 16
+_CHARACTER_WIDTH = 6
 _JPEG_END_MARKER = b"\xff\xd9"
 _JPEG_SEGMENT = struct.Struct(">HHxHH")  # The marker, the length and, in a frame header, the height and width.
 _JPEG_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)
@@ -260,3 +265,37 @@ def _convert_to_8_bits(image: np.ndarray, name: str) -> np.ndarray:
 def _make_decoding_error(data: bytes, name: str) -> DArFaceError:
     received = f"{len(data):,} bytes that do not decode"
     return make_input_error(name, "a JPEG, PNG, BMP, PPM, TIFF or WebP image", received, "Replace or remove it.")
+
+
+def write_contact_sheet(
+    path: PathLike,
+    rows: Sequence[Sequence[np.ndarray]],
+    *,
+    title: str = "",
+    row_names: Sequence[str] = (),
+    captions: Sequence[Sequence[str]] = (),
+) -> None:
+    """Write a grid of uint8 RGB tiles of one size. `captions[row][column]` goes below a tile and may span lines."""
+    tile_height, tile_width, _ = rows[0][0].shape if rows else (0, 0, 3)
+    line_count = max((len(caption.splitlines()) for row in captions for caption in row), default=0)
+    cell_height = tile_height + line_count * _LINE_HEIGHT + _TILE_GAP
+    cell_width = tile_width + _TILE_GAP
+    left = _CHARACTER_WIDTH * (max(map(len, row_names)) + 1) if row_names else 0
+    top = _LINE_HEIGHT + 2 * _TILE_GAP if title else 0
+    width = max(left + cell_width * max(map(len, rows), default=0), _CHARACTER_WIDTH * len(title))
+    sheet = PIL.Image.new("RGB", (width, top + cell_height * len(rows)), "white")
+
+    def draw_text(text: str, x: int, y: int) -> None:
+        ascii_text = text.encode("ascii", "replace").decode()  # The default font lacks most other characters.
+        PIL.ImageDraw.Draw(sheet).text((x + 2, y + 2), ascii_text, fill="black")
+
+    draw_text(title, 0, 0)
+    for row_index, tiles in enumerate(rows):
+        y = top + row_index * cell_height
+        if row_names:
+            draw_text(row_names[row_index], 0, y + (tile_height - _LINE_HEIGHT) // 2)
+        for column_index, tile in enumerate(tiles):
+            sheet.paste(PIL.Image.fromarray(tile), (left + column_index * cell_width, y))
+        for column_index, caption in enumerate(captions[row_index] if captions else ()):
+            draw_text(caption, left + column_index * cell_width, y + tile_height)
+    write_image(path, np.asarray(sheet))

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from darface_plugin._utils.validators import NumberValidator
 from darface_plugin.data.folders import ImageFolder, list_images
 from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.errors import make_input_error
@@ -37,14 +38,15 @@ from darface_plugin.evaluation.layout import (
 from darface_plugin.evaluation.report import PairIdentities, Report, Subject
 from darface_plugin.evaluation.scores import (
     compute_best_ranks,
-    compute_pair_scores,
     compute_roc,
-    find_genuine_pairs,
     iterate_impostor_blocks,
+    score_other_images,
 )
 from darface_plugin.models.loading import Embed
 
 CLEAN = "clean"
+WARP_CONDITIONS = ("random warp", "worst warp")
+DEFAULT_WARP_PROBE_COUNT = 300
 MAX_IMAGE_COUNT = 500_000
 MAX_GENUINE_PAIR_COUNT = 50_000_000
 
@@ -133,21 +135,21 @@ class FaceSet:
         """
         clean_directory, sibling_directories = _find_condition_directories(Path(path))
         clean_files = _list_image_files(clean_directory)
-        names = [file.key[0] for file in clean_files]
+        names = [key[0] for key, _ in clean_files]
         identities = [normalize_identity(name) for name in names]
-        unique_indices = find_unique_images([file.path for file in clean_files], identities)
+        unique_indices = find_unique_images([path for _, path in clean_files], identities)
 
-        clean_paths = [clean_files[index].path for index in unique_indices]
+        clean_paths = [clean_files[index][1] for index in unique_indices]
         conditions = {CLEAN: make_file_loader(clean_paths, clean_directory, aligned=aligned)}
-        clean_keys = Counter(file.key for file in clean_files)
+        clean_keys = Counter(key for key, _ in clean_files)
         unlabelled_paths = list_top_level_images(clean_directory)
         for directory in sibling_directories:
             files = _list_image_files(directory)
-            keys = Counter(file.key for file in files)
+            keys = Counter(key for key, _ in files)
             check_no_missing_images(directory, ["/".join(key) for key in clean_keys - keys])
             check_no_missing_images(clean_directory, ["/".join(key) for key in keys - clean_keys])
             # Alignment is not checked, because misalignment may be the condition under test.
-            paths = [files[index].path for index in unique_indices]
+            paths = [files[index][1] for index in unique_indices]
             conditions[directory.name] = make_file_loader(paths, directory, aligned=True)
             unlabelled_paths += list_top_level_images(directory)
 
@@ -167,6 +169,8 @@ def evaluate_folder(
     *,
     model: str,
     downsample: Sequence[int] = (16,),
+    robustness: bool = False,
+    warp_probes: int = DEFAULT_WARP_PROBE_COUNT,
     intervals: bool = True,
     progress: bool = False,
 ) -> Report:
@@ -177,6 +181,8 @@ def evaluate_folder(
         faces: The images and their identities.
         model: The model's name in the report.
         downsample: Sides in pixels. Each adds a condition, such as `16px`, made from the clean images.
+        robustness: Add the conditions `random warp` and `worst warp`, which have only rank-1.
+        warp_probes: The size of the seeded sample of images that is warped. Each is embedded up to 69 times.
         intervals: Prepare the TAR intervals of `Report.add_differences`, which takes another pass over the scores.
         progress: Report progress on standard error.
 
@@ -184,14 +190,15 @@ def evaluate_folder(
         Rank-k and TAR at FAR for each condition.
 
     Raises:
-        DArFaceError: If a side is invalid or has the name of a condition, or an image or embedding is invalid.
+        DArFaceError: If a condition's name is taken, or a side, `warp_probes`, an image or an embedding is invalid.
     """
+    NumberValidator(1, integer=True).check("warp_probes", warp_probes, "Correct it, or leave it out.")
+    sides = name_downsample_conditions(downsample)
+    for condition in faces.conditions.keys() & {*sides, *(WARP_CONDITIONS if robustness else ())}:
+        received = "a directory and a generated condition"
+        raise make_input_error(f"Condition {condition}", "one source", received, "Rename the directory.")
     loaders = {CLEAN: faces.conditions[CLEAN]}
-    for condition, side in name_downsample_conditions(downsample).items():
-        if condition in faces.conditions:
-            received = "a directory and a `downsample` side"
-            raise make_input_error(f"Condition {condition}", "one source", received, "Rename the directory.")
-        loaders[condition] = make_downsampling_loader(faces.conditions[CLEAN], side)
+    loaders.update({condition: make_downsampling_loader(loaders[CLEAN], side) for condition, side in sides.items()})
     loaders.update(faces.conditions)
 
     report = Report()
@@ -211,6 +218,10 @@ def evaluate_folder(
                 f"folder: darface align found no face in {faces.failure_count:,} of {source_count:,} images. "
                 "The other results exclude them."
             )
+    if robustness:
+        from darface_plugin.evaluation.robustness import evaluate_robustness  # Deferred: it imports torch.
+
+        report.extend(evaluate_robustness(embed, loaders[CLEAN], gallery, faces.labels, model, warp_probes, progress))
 
     singleton_count = np.count_nonzero(np.bincount(faces.labels) == 1)
     if singleton_count:
@@ -235,10 +246,7 @@ def score_condition(
     Returns:
         Rank-k and TAR at FAR.
     """
-    probe_indices, gallery_indices = find_genuine_pairs(labels, labels)
-    is_other_image = probe_indices != gallery_indices
-    probe_indices = probe_indices[is_other_image]
-    genuine_scores = compute_pair_scores(probes, gallery, probe_indices, gallery_indices[is_other_image])
+    probe_indices, genuine_scores = score_other_images(probes, np.arange(len(labels)), gallery, labels)
     iterate_blocks = partial(iterate_impostor_blocks, probes, gallery, labels, labels)
 
     report = Report()
@@ -252,17 +260,11 @@ def score_condition(
     return report
 
 
-class _ImageFile(NamedTuple):
-    key: tuple[str, ...]
-    """The parts of the relative path without its extension, which are the same under every condition."""
-    path: Path
-
-
-def _list_image_files(root: Path) -> list[_ImageFile]:
-    """Return the images in the identity subdirectories of `root`, sorted by key."""
+def _list_image_files(root: Path) -> list[tuple[tuple[str, ...], Path]]:
+    """Return the sorted keys and paths of the images. A key is the parts of the relative path, with no extension."""
     dataset = ImageFolder(root)
     paths = [dataset.path(index) for index in range(len(dataset))]
-    return sorted(_ImageFile(path.relative_to(root).with_suffix("").parts, path) for path in paths)
+    return sorted(((path.relative_to(root).with_suffix("").parts, path)) for path in paths)
 
 
 def _find_condition_directories(root: Path) -> tuple[Path, list[Path]]:

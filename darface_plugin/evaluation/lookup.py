@@ -15,9 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from darface_plugin._utils.files import atomic_write, make_writable_directory
-from darface_plugin._utils.imports import import_opencv
 from darface_plugin._utils.validators import NumberValidator, Validator
-from darface_plugin.data.images import FACE_SIZE, read_image, write_image
+from darface_plugin.data.images import read_image, write_contact_sheet
 from darface_plugin.evaluation.intervals import compute_pair_shares, compute_probe_shares
 from darface_plugin.evaluation.report import TPIR_AT_FPIR, PairIdentities, Report, Subject, get_resolved_fars
 from darface_plugin.evaluation.scores import (
@@ -34,16 +33,11 @@ FPIR_VALIDATOR = Validator(
     "a fraction above 0 and below 1", lambda value: NumberValidator(0, 1).accepts(value) and 0 < value < 1
 )
 
-MATCHES_NAME = "matches.csv"
-FALSE_ACCEPTS_NAME = "false_accepts.png"
-FALSE_REJECTS_NAME = "false_rejects.png"
 CSV_COLUMNS = ("probe", "identity", "best_match", "best_match_identity", "score", "genuine_score", "rank", "outcome")
 FIRST_DATA_LINE = 2
 
 SHEET_COLUMN_COUNT = 4
-SHEET_ROW_COUNT = 6
-LINE_HEIGHT = 16
-TILE_MARGIN = 8
+SHEET_TILE_COUNT = 24
 MAX_CAPTION_NAME_LENGTH = 14
 
 # Text that starts with a letter, but that a spreadsheet converts to a Boolean or a date.
@@ -208,21 +202,19 @@ def write_error_analysis(
     """Write the CSV file and both contact sheets. If `fused`, each of `probe_files` represents its directory."""
     make_writable_directory(output_directory)
     matches = _collect_matches(result, probe_files, gallery_files)
-    _write_matches(output_directory / MATCHES_NAME, matches, fused)
+    _write_matches(output_directory / "matches.csv", matches, fused)
 
-    wrong_matches = [(match, match.best_match, match.score) for match in matches if match.rank != 1]
-    wrong_matches.sort(key=lambda pair: -pair[2])
+    wrong_matches = [(match.score, match, match.best_match) for match in matches if match.rank != 1]
     title = f"Highest-scoring wrong matches. Threshold {result.threshold.cosine:.4f}."
-    _write_contact_sheet(output_directory / FALSE_ACCEPTS_NAME, title, wrong_matches)
+    _write_error_sheet(output_directory / "false_accepts.png", title, sorted(wrong_matches, key=lambda row: -row[0]))
 
     missed_mates = [
-        (match, match.mate, match.genuine_score)
+        (match.genuine_score, match, match.mate)
         for match in matches
         if match.mate is not None and match.genuine_score is not None and match.outcome != "true accept"
     ]
-    missed_mates.sort(key=lambda pair: pair[2])
     title = f"Lowest-scoring missed mates. Threshold {result.threshold.cosine:.4f}."
-    _write_contact_sheet(output_directory / FALSE_REJECTS_NAME, title, missed_mates)
+    _write_error_sheet(output_directory / "false_rejects.png", title, sorted(missed_mates, key=lambda row: row[0]))
 
 
 def escape_spreadsheet_text(text: str) -> str:
@@ -274,30 +266,14 @@ def _write_matches(path: Path, matches: Sequence[Match], fused: bool) -> None:
         file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
 
 
-def _write_contact_sheet(path: Path, title: str, pairs: Sequence[tuple[Match, LabelledImage, float]]) -> None:
-    """Draw the first `pairs`, each a probe's match with the gallery image to show beside it and their cosine."""
-    pairs = pairs[: SHEET_COLUMN_COUNT * SHEET_ROW_COUNT]
-    tile_width = 2 * FACE_SIZE + TILE_MARGIN
-    tile_height = FACE_SIZE + 2 * LINE_HEIGHT + TILE_MARGIN
-    header_height = LINE_HEIGHT + TILE_MARGIN
-    row_count = -(-len(pairs) // SHEET_COLUMN_COUNT)
-    sheet = np.full((header_height + row_count * tile_height, SHEET_COLUMN_COUNT * tile_width, 3), 255, np.uint8)
-    _draw_text(sheet, f"{title} Left: probe. Right: gallery." if pairs else f"{title} There are none.", 0, 0)
-    for index, (match, gallery_image, score) in enumerate(pairs):
-        row, column = divmod(index, SHEET_COLUMN_COUNT)
-        top = header_height + row * tile_height
-        left = column * tile_width
-        for image, image_left in ((match.probe, left), (gallery_image, left + FACE_SIZE)):
-            sheet[top : top + FACE_SIZE, image_left : image_left + FACE_SIZE] = read_image(image.path)
-            _draw_text(sheet, image.identity[:MAX_CAPTION_NAME_LENGTH], image_left, top + FACE_SIZE)
-        caption = f"{score:.3f}, {match.outcome}, line {match.line_number}"
-        _draw_text(sheet, caption, left, top + FACE_SIZE + LINE_HEIGHT)
-    write_image(path, sheet)
-
-
-def _draw_text(image: np.ndarray, text: str, left: int, top: int) -> None:
-    """Draw one line of black text. OpenCV's font has only ASCII, so other characters become question marks."""
-    ascii_text = text.encode("ascii", "replace").decode()
-    origin = (left + 2, top + LINE_HEIGHT - 4)
-    cv2 = import_opencv()
-    cv2.putText(image, ascii_text, origin, cv2.FONT_HERSHEY_SIMPLEX, 0.4, (0, 0, 0), 1, cv2.LINE_AA)
+def _write_error_sheet(path: Path, title: str, errors: Sequence[tuple[float, Match, LabelledImage]]) -> None:
+    """Draw the first `errors`, each a cosine, a probe's match, and the gallery image to show beside the probe."""
+    tiles = []
+    captions = []
+    for score, match, gallery_image in errors[:SHEET_TILE_COUNT]:
+        tiles.append(np.hstack([read_image(match.probe.path), read_image(gallery_image.path)]))
+        names = " | ".join(image.identity[:MAX_CAPTION_NAME_LENGTH] for image in (match.probe, gallery_image))
+        captions.append(f"{names}\n{score:.3f}, {match.outcome}, line {match.line_number}")
+    rows = [slice(start, start + SHEET_COLUMN_COUNT) for start in range(0, len(tiles), SHEET_COLUMN_COUNT)]
+    title += " Left: probe. Right: gallery." if errors else " There are none."
+    write_contact_sheet(path, [tiles[row] for row in rows], title=title, captions=[captions[row] for row in rows])

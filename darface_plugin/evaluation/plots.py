@@ -1,4 +1,4 @@
-"""ROC and CMC plots."""
+"""ROC, CMC and robustness plots."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from matplotlib.figure import Figure
 from darface_plugin._utils.files import atomic_write
 from darface_plugin.evaluation.report import RANKS, Curve
 
-AXIS_LABELS = {"roc": ("False accept rate", "True accept rate (%)"), "cmc": ("Rank", "Identification rate (%)")}
+AXIS_LABELS = {
+    "roc": ("False accept rate", "True accept rate (%)"),
+    "cmc": ("Rank", "Identification rate (%)"),
+    "robustness": ("Warp size (radians, change of scale, half-widths)", "Rank-1 (%)"),
+}
 MAX_COLUMN_COUNT = 3
 
 
@@ -47,13 +51,15 @@ def draw_curves(curves: Sequence[Curve]) -> Figure:
         axes.grid(alpha=0.3)
         if kind == "roc":
             axes.set_xscale("log")
-        else:
+        elif kind == "cmc":
             axes.set_xticks(RANKS)
+        else:
+            axes.set(xticks=panel_curves[0].x, ylim=(0, 101))
     return figure
 
 
 def write_plots(curves: Sequence[Curve], folder: str | os.PathLike[str]) -> list[Path]:
-    """Write `roc.png` and `cmc.png`, each if there is a curve of its kind.
+    """Write `roc.png`, `cmc.png` and `robustness.png`, each if there is a curve of its kind.
 
     Args:
         curves: The `curves` of a report.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ ROC_POINT_COUNT = 200
 BELOW_EVERY_COSINE = -2.0
 PROTOCOLS_WITH_PRINTED_THRESHOLDS = ("gallery", "tracks")
 REDIRECTED_WIDTH = 100_000
+SEED_SUFFIX = re.compile(r"(?<=.)_seed\d+(?=(\.\w+)?$)")
 
 Row = dict[str, Any]
 """One result: `model`, `protocol`, `condition`, `metric` and `value` in percent. docs/evaluation.md lists the rest."""
@@ -50,10 +52,10 @@ class Subject(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """TAR against FAR (`roc`), or the identification rate against rank (`cmc`). `y` is in percent."""
+    """TAR against FAR (`roc`), or the identification rate against rank (`cmc`) or warp size. `y` is in percent."""
 
     subject: Subject
-    kind: Literal["roc", "cmc"]
+    kind: Literal["roc", "cmc", "robustness"]
     x: np.ndarray
     y: np.ndarray
 
@@ -72,7 +74,7 @@ class Report:
 
     Attributes:
         rows: One dictionary per model, protocol, condition and metric.
-        curves: The ROC and CMC curves.
+        curves: The ROC, CMC and robustness curves.
         notes: Sentences that describe the data and the limits of the results.
         jackknives: By model, protocol, condition and metric, the input of `add_differences`. None means that the
             sample is too small for an interval.
@@ -206,6 +208,30 @@ def get_resolved_fars(impostor_count: int) -> dict[str, float]:
     return {name: far for name, far in FARS.items() if far >= 1 / impostor_count}
 
 
+def summarize_seeds(rows: Sequence[Mapping[str, Any]]) -> list[Row]:
+    """Average the rows that differ only in `seed`, or in the number of a model named like `NAME_seed0`.
+
+    Args:
+        rows: The `rows` of a report.
+
+    Returns:
+        One row per NAME, protocol, condition and metric, with the mean `value`, the `seed_count` and, for several
+        seeds, the sample standard `deviation`. Models that have no seed are omitted.
+    """
+    groups: dict[tuple[Subject, str], list[float]] = {}
+    for row in rows:
+        name, is_seeded = SEED_SUFFIX.subn("", row["model"])
+        subject = Subject(name, row["protocol"], row["condition"])
+        if is_seeded or "seed" in row:
+            groups.setdefault((subject, row["metric"]), []).append(row["value"])
+    summary = []
+    for (subject, metric), values in groups.items():
+        summary.append({**subject._asdict(), "metric": metric, "value": fmean(values), "seed_count": len(values)})
+        if len(values) > 1:
+            summary[-1]["deviation"] = stdev(values)
+    return summary
+
+
 def create_console() -> Console:
     """Return a console that prints text literally. In a pipe or file it wraps no line, so no table cell is split."""
     console = Console(markup=False, emoji=False, highlight=False)
@@ -224,10 +250,10 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Table:
         A table for `rich.print`.
     """
     models = list(dict.fromkeys(row["model"] for row in rows))
-    lines: dict[tuple[str, str, str], dict[str, list[Mapping[str, Any]]]] = {}
-    for row in rows:
-        rows_by_model = lines.setdefault((row["protocol"], row["condition"], row["metric"]), {})
-        rows_by_model.setdefault(row["model"], []).append(row)
+    lines: dict[tuple[str, str, str], dict[str, Mapping[str, Any]]] = {}
+    averaged_rows = summarize_seeds([row for row in rows if "seed" in row])
+    for row in [*rows, *averaged_rows]:
+        lines.setdefault((row["protocol"], row["condition"], row["metric"]), {})[row["model"]] = row
 
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("Protocol", "Condition", "Metric (%)"):
@@ -236,20 +262,19 @@ def table(rows: Sequence[Mapping[str, Any]]) -> Table:
         result.add_column(Text(model), justify="right", overflow="fold")
     for _, section_keys in groupby(lines, lambda key: key[:2]):
         for key in section_keys:
-            cells = [_format_cell(lines[key].get(model, [])) for model in models]
+            cells = [_format_cell(lines[key].get(model)) for model in models]
             result.add_row(*map(Text, key), *cells)
         result.add_section()
     return result
 
 
-def _format_cell(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Return the mean value of `rows` as text. A single row also shows its threshold and interval."""
-    if not rows:
+def _format_cell(row: Mapping[str, Any] | None) -> str:
+    """Return the value of `row` as text, with any deviation, threshold and interval."""
+    if row is None:
         return "-"
-    text = f"{fmean(row['value'] for row in rows):.2f}"
-    if len(rows) > 1:
-        return text
-    row = rows[0]
+    text = f"{row['value']:.2f}"
+    if "deviation" in row:
+        text += f" ± {row['deviation']:.2f}"
     if "threshold" in row and row["protocol"] in PROTOCOLS_WITH_PRINTED_THRESHOLDS:
         text += f" at cos {row['threshold']:.4f}"
     if "interval" in row:

@@ -80,6 +80,16 @@ def find_genuine_pairs(probe_labels: np.ndarray, gallery_labels: np.ndarray) -> 
     return probe_indices, gallery_order[first_mates[probe_indices] + mate_offsets]
 
 
+def score_other_images(
+    probes: np.ndarray, image_indices: np.ndarray, gallery: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the probe index and cosine of each genuine pair, but for probe i's original, `image_indices[i]`."""
+    probe_indices, mate_indices = find_genuine_pairs(labels[image_indices], labels)
+    is_other_image = image_indices[probe_indices] != mate_indices
+    probe_indices = probe_indices[is_other_image]
+    return probe_indices, compute_pair_scores(probes, gallery, probe_indices, mate_indices[is_other_image])
+
+
 def iterate_impostor_blocks(
     probes: np.ndarray, gallery: np.ndarray, probe_labels: np.ndarray, gallery_labels: np.ndarray
 ) -> Iterator[ScoreBlock]:

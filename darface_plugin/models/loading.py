@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,7 @@ from darface_plugin.models.preprocessing import (
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor
+    from torch import Tensor, nn
 
 Embed = Callable[["Tensor"], "Tensor"]
 """Maps float32 RGB images (N, 3, 112, 112) in [-1, 1], on the CPU, to raw embeddings (N, D)."""
@@ -45,6 +46,7 @@ class LoadedModel:
         device: The device on which the model runs, such as "cpu" or "cuda:0".
         metadata: The record that `export` or `finetune` stored in the file, or None.
         notes: Sentences about the model that a command should show.
+        content: The OnnxModel or nn.Module that was read from the file.
     """
 
     path: Path
@@ -53,6 +55,18 @@ class LoadedModel:
     device: str
     metadata: ModelMetadata | None
     notes: list[str] = field(default_factory=list)
+    content: Any = field(default=None, repr=False)
+
+    @cached_property
+    def differentiable_module(self) -> nn.Module:
+        """The same function as a module on `device`, for a gradient search. An ONNX graph is converted to torch."""
+        from darface_plugin.method.normalized_network import NormalizedNetwork
+        from darface_plugin.models.networks import select_embeddings
+        from darface_plugin.models.onnx.interpreter import make_trainable_network
+
+        normalization = self.preprocessing.normalization
+        module = make_trainable_network(self.content, normalization) if is_onnx(self.path) else self.content
+        return NormalizedNetwork(module, normalization, select_embeddings).to(self.device).eval()
 
     def __call__(self, images: Tensor) -> Tensor:
         """Preprocess and embed a batch.
@@ -121,7 +135,7 @@ def load_model(
     separability = verify_preprocessing(embed_inputs, preprocessing.normalization, path).separability
     if separability < MIN_INFORMATIVE_SEPARABILITY:
         notes.append(f"Its preprocessing is unverified: its separability on the built-in faces is {separability:.1f}.")
-    return LoadedModel(Path(path), embed_inputs, preprocessing, device, metadata, notes)
+    return LoadedModel(Path(path), embed_inputs, preprocessing, device, metadata, notes, content)
 
 
 def read_model_file(

@@ -184,6 +184,8 @@ def test_table_is_printed_when_the_json_write_fails(working_directory, monkeypat
         ("--pairs lfw.bin --plots lfw.bin", "writable directory"),
         ("--folder people --plots people/plots", "outside people"),
         ("--folder people --fuse", "--gallery or --tracks"),
+        ("--pairs lfw.bin --robustness", "--folder with it"),
+        ("--folder people --warp-probes 5", "--robustness with it"),
         ("--folder people --errors errors", "--gallery and --probes"),
     ],
 )
@@ -207,11 +209,38 @@ def test_names_are_not_parsed_as_markup_in_the_table_or_the_plots():
     assert [text.get_text() for text in figure.axes[1].get_legend().get_texts()] == [NAME_WITH_MARKUP]
 
 
+def test_robustness_of_pytorch_and_onnx_models_is_compared_and_plotted(working_directory):
+    write_pooling_model(working_directory / "pool.onnx")
+    output = run_eval("demo.pt pool.onnx --folder people --robustness --warp-probes 4 --json rows.json --plots plots")
+    rows = [row for row in read_json(working_directory / "rows.json") if "warp" in row["condition"]]
+    expected = evaluate_folder(
+        load_model("pool.onnx"), FaceSet.from_folder("people"), model="pool", robustness=True, warp_probes=4
+    )
+    assert [row["value"] for row in rows if row["model"] == "pool"] == [row["value"] for row in expected.rows[-12:]]
+    assert all("difference" in row for row in rows[12:])
+    assert "4 of 20 probes" in output
+    assert (working_directory / "plots" / "robustness.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_models_that_differ_in_seed_are_summarized(working_directory):
+    for seed, name in enumerate(["off_seed0", "off_seed1", "off_seed10", "paper_seed0"]):
+        torch.manual_seed(seed)
+        torch.save(SmallNet().state_dict(), working_directory / f"{name}.pt")
+    options = "--folder people --downsample none --json rows.json"
+    output = run_eval(f"off_seed0.pt off_seed1.pt demo.pt off_seed10.pt paper_seed0.pt {options}")
+    values = [row["value"] for row in read_json(working_directory / "rows.json") if row["metric"] == "rank1"]
+    off_values = [values[0], values[1], values[3]]
+    summary = " ".join(output.partition("over seeds:")[2].split())
+    assert "Metric (%) off paper" in summary
+    assert f"rank1 {np.mean(off_values):.2f} ± {np.std(off_values, ddof=1):.2f} {values[4]:.2f}" in summary
+    assert "over seeds" not in run_eval(f"off_seed0.pt paper_seed0.pt {options}")
+
+
 def test_table_averages_over_seeds():
     row = {"model": "m", "protocol": "folder", "condition": "clean", "metric": "rank1"}
     console = Console(record=True)
     console.print(table([{**row, "seed": 0, "value": 60}, {**row, "seed": 1, "value": 63}]))
-    assert "61.50" in console.export_text()
+    assert "61.50 ± 2.12" in console.export_text()
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples" / "configs").glob("*.py")), ids=lambda path: path.stem)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from onnx.helper import make_node
 
+from darface_plugin import AdversarialDeformer
 from darface_plugin.data.built_in import load_built_in_images
 from darface_plugin.data.images import to_model_array
 from darface_plugin.models import load_model
@@ -92,6 +93,20 @@ def test_falls_back_to_the_cpu_if_torch_fails(model_path, monkeypatch, fake_gpu)
 
     monkeypatch.setitem(OPERATORS, "Tanh", raise_memory_error)
     check_cpu_fallback(model_path, "its torch copy failed: CUDA out of memory")
+
+
+def test_gradient_search_raises_the_loss_of_a_loaded_model(model_path):
+    model = load_model(model_path, device="cpu", mean=120, std=125, bgr=True)
+    images = torch.from_numpy(IMAGES)
+    anchors = model(images)
+    torch.testing.assert_close(model.differentiable_module(images), anchors, atol=1e-4, rtol=1e-4)
+
+    def compute_loss(embeddings):
+        return 1 - torch.cosine_similarity(embeddings, anchors)
+
+    deformer = AdversarialDeformer({"search": True, "resolution": None})
+    views = [deformer(network, images, compute_loss, 0, torch.Generator().manual_seed(0)) for network in (model, None)]
+    assert compute_loss(model(views[0])).mean() > compute_loss(model(views[1])).mean()
 
 
 def check_gpu_embeddings(path, images):
