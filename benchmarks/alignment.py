@@ -1,11 +1,13 @@
 """`darface align` against the scripts that an insightface user would write.
 
     python benchmarks/alignment.py PACK [--video FILE] [--crops DIRECTORY] [--portraits DIRECTORY] [--tracks DIRECTORY]
+    python benchmarks/alignment.py PACK --manifest-hours 3
 
 PACK is a directory with insightface's det_*.onnx and w600k_*.onnx. Each time is that of a whole process. Linux only.
 """
 
 import argparse
+import hashlib
 import itertools
 import os
 import shutil
@@ -22,7 +24,7 @@ import cv2
 import numpy as np
 
 from darface_plugin.alignment.faces import compute_iou
-from darface_plugin.alignment.manifest import read_manifest
+from darface_plugin.alignment.manifest import HEADER, MANIFEST_NAME, ManifestRow, Status, encode_rows, read_manifest
 from darface_plugin.data import list_images
 from darface_plugin.data.source import sample_indices
 from darface_plugin.models.onnx.sessions import open_session
@@ -53,6 +55,7 @@ with open(out / "boxes.txt", "w") as file:
         for face in app.get(frame):
             print(frame_index, *face.bbox, file=file)
 """
+READ_TRACKS = "import sys, darface_plugin.evaluation.track_set as module; module.TrackSet.from_folder(sys.argv[1])"
 MIN_CLEAR_FACE_SCORE = 0.7
 MIN_PART_FACE_COUNT = 2
 
@@ -172,6 +175,30 @@ def compute_lowest_split_cosine(embeddings):
     return min(cosines)
 
 
+def write_long_manifest(directory, hours):
+    """Write the output for a video of 25 fps with three faces in each frame, in tracks of 4 s with 20 written faces.
+
+    The images are empty files, because reading the tracks does not decode them.
+    """
+    directory.mkdir()
+    video_row = ManifestRow("/recordings", "cam1.mp4", "a1" * 32, box=(10, 10, 50, 60), detector_score=0.8)
+    video_row = video_row._replace(settings="version=2 detector=5e4447f50245 size=auto frames_per_track=20")
+    with (directory / MANIFEST_NAME).open("wb") as file:
+        file.write(HEADER)
+        for track_index in range(round(hours * 3600 / 4) * 3):
+            track_name = f"cam1/track_{track_index + 1:04}"
+            (directory / track_name).mkdir(parents=True)
+            for frame_index in range(track_index // 3 * 100, track_index // 3 * 100 + 100):
+                row = video_row._replace(frame_index=frame_index, timestamp=frame_index / 25, track=track_index + 1)
+                if frame_index % 5:
+                    row = row._replace(status=Status.SKIPPED)
+                else:
+                    name = f"{track_name}/frame_{frame_index:06}.png"
+                    row = row._replace(output_file=name, output_hash=hashlib.sha256().hexdigest())
+                    (directory / name).touch()
+                file.write(encode_rows([row]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pack", type=Path)
@@ -180,12 +207,17 @@ def main():
     parser.add_argument("--portraits", type=Path, help="sharp, frontal crops, from which large photos are made")
     parser.add_argument("--tracks", type=Path, help="an output directory of `darface align`, to check track purity")
     parser.add_argument("--count", type=int, default=300, help="the number of crops; a tenth as many large photos")
+    parser.add_argument("--manifest-hours", type=float, help="measure the memory for the tracks of so much video")
     arguments = parser.parse_args()
     session = open_session(min(arguments.pack.glob("w600k_*.onnx")))
     with tempfile.TemporaryDirectory() as directory:
         root = Path(directory)
         (root / "models" / "pack").mkdir(parents=True)
         shutil.copy(min(arguments.pack.glob("det_*.onnx")), root / "models" / "pack" / "det.onnx")
+        if arguments.manifest_hours:
+            write_long_manifest(root / "tracks", arguments.manifest_hours)
+            cost = measure_process(sys.executable, "-c", READ_TRACKS, root / "tracks")
+            print(f"Reading the tracks: {cost.peak_megabytes:.0f} MB peak, {cost.cpu_seconds:.0f} s of CPU time.")
         if arguments.video:
             compare_video(root, arguments.video)
         if arguments.crops:

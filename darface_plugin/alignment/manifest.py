@@ -7,9 +7,10 @@ import io
 import os
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 from typing import BinaryIO, NamedTuple
 
+from darface_plugin.data.source import PathLike
 from darface_plugin.errors import DArFaceError, make_input_error
 
 MANIFEST_NAME = "_manifest.csv"
@@ -42,9 +43,9 @@ FAILURE_STATUSES = (Status.NO_FACE, Status.ERROR)
 class ManifestRow(NamedTuple):
     """One detected face, one failure, or the end of one video.
 
-    A source file is identified by (`source_directory`, `source_file`), and a track by those and `track`. Every
-    detection of a track has a row, written or not, so two tracks share a frame exactly when they have rows with the
-    same source file and `frame_index`. A source file has at most one row with a status in `FAILURE_STATUSES`.
+    A source file is identified by the first three columns, and a track by those and `track`. Every detection of a
+    track has a row, written or not, so two tracks share a frame exactly when they have rows with the same source file
+    and `frame_index`. A source file has at most one row with a status in `FAILURE_STATUSES`.
 
     Attributes:
         source_directory: The absolute path of the input directory, or of the parent of a single input file.
@@ -55,7 +56,7 @@ class ManifestRow(NamedTuple):
         track: The track number within the video, from 1. None if `frame_index` is.
         box: (left, top, right, bottom) in pixels of the source as it is displayed. None if the row is not a face.
         detector_score: The detector's confidence, from 0 to 1. None if the row is not a face.
-        output_file: The 112 x 112 PNG, relative to the output directory, in POSIX form. None if none was written.
+        output_file: The POSIX path at which the PNG was written in the output directory. None if none was written.
         status: The kind of the row.
         message: The cause of a failure, or why no face of a track was written. Otherwise empty.
         settings: The detector and the options that produced the row. A run with other settings redoes the file.
@@ -92,7 +93,7 @@ def has_manifest_header(directory: Path) -> bool:
         return _read_header(file) == _HEADER_TEXT
 
 
-def read_manifest(output_directory: str | os.PathLike[str]) -> list[ManifestRow]:
+def read_manifest(output_directory: PathLike) -> list[ManifestRow]:
     """Read the manifest of a directory that `darface align` wrote.
 
     Args:
@@ -107,11 +108,12 @@ def read_manifest(output_directory: str | os.PathLike[str]) -> list[ManifestRow]
     return [row for row, _ in iterate_manifest(output_directory) if row and row.status != Status.CHECKPOINT]
 
 
-def iterate_manifest(output_directory: str | os.PathLike[str]) -> Iterator[tuple[ManifestRow | None, range]]:
+def iterate_manifest(output_directory: PathLike, offset: int = 0) -> Iterator[tuple[ManifestRow | None, range]]:
     """Read a manifest in constant memory.
 
     Args:
         output_directory: The directory that contains `_manifest.csv`.
+        offset: The byte at which the first row to read starts, or 0 for all rows.
 
     Yields:
         Each row with its byte range in the file. The row is None for a last row that was written only in part.
@@ -125,7 +127,7 @@ def iterate_manifest(output_directory: str | os.PathLike[str]) -> Iterator[tuple
             header = _read_header(file)
             if header != _HEADER_TEXT:
                 raise _make_format_error(path, f"the header {header[:60]!r}")
-            start = file.tell()
+            start = file.seek(max(offset, file.tell()))
             reader = csv.reader(line.decode("utf-8", "surrogateescape") for line in file)
             file_size = os.fstat(file.fileno()).st_size
             for cells in reader:
@@ -186,9 +188,10 @@ def _parse_row(cells: list[str]) -> ManifestRow:
     if len(cells) != len(ManifestRow._fields):
         raise ValueError(f"{len(cells)} columns instead of {len(ManifestRow._fields)}")
     values = {name: cell.removeprefix("'") for name, cell in zip(ManifestRow._fields, cells)}
-    output_path = PurePosixPath(values["output_file"].replace(os.sep, "/"))
-    if output_path.is_absolute() or ".." in output_path.parts or Path(output_path).drive:
-        raise ValueError("output_file is outside the output directory")
+    if values["output_file"]:
+        output_path = PurePath(values["output_file"])
+        if output_path.anchor or ".." in output_path.parts:
+            raise ValueError("output_file is outside the output directory")
     box = None
     if values["box"]:
         left, top, right, bottom = map(float, values["box"].split())

@@ -1,7 +1,7 @@
 """The output directory of `darface align`, whose files change only together with the manifest.
 
-A row is appended before its image is written, and removed after its image is deleted. After an interruption the
-manifest therefore lists every file that was written, and a missing image shows that its source file is unfinished.
+An image is written before its row is appended, and moved away after its row is removed. A listed image that is missing
+or changed is therefore a correction by the user, also after an interruption. Only `prune` deletes a face for good.
 """
 
 from __future__ import annotations
@@ -9,29 +9,32 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+import json
 import os
+import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from darface_plugin._utils.files import atomic_write, make_writable_directory
+from darface_plugin._utils.files import atomic_write, make_writable_directory, write_json
 from darface_plugin._utils.imports import import_opencv
 from darface_plugin.alignment import manifest
 from darface_plugin.alignment.manifest import MANIFEST_NAME, NO_FACE_LIST, ManifestRow, Status
-from darface_plugin.alignment.sources import hash_file
 from darface_plugin.data.folders import CONTACT_SHEET, ImageDirectory
 from darface_plugin.data.images import FACE_SIZE, MAX_FILE_BYTES, decode_bgr
-from darface_plugin.data.source import read_file, sample_indices
+from darface_plugin.data.source import hash_file, read_file, sample_indices
 from darface_plugin.errors import DArFaceError, make_input_error
 
 cv2 = import_opencv()
 
 MULTIPLE_FACES_LIST = "_multiple_faces.txt"
 BACKUP_DIRECTORY = ".replaced"  # Hidden, so that no command reads faces from it.
+JOURNAL_NAME = ".obsolete.json"  # The hashes of the images that are being moved to `BACKUP_DIRECTORY`, by path.
 
 SHEET_COLUMN_COUNT = 12
 SHEET_ROW_COUNT = 8
@@ -40,17 +43,17 @@ _COPY_BLOCK_BYTES = 2**20
 
 
 class SourceKey(NamedTuple):
-    """Identifies a source file in the manifest."""
+    """Identifies a source file in the manifest. An overwritten video has one key for each content."""
 
     directory: str
     name: str
+    content_hash: str
 
 
 class ResumePoint(NamedTuple):
-    """A checkpoint of an unfinished video: the next frame and track, and the extent of the results before them."""
+    """The frame at which a video continues, and the extent of the results before it."""
 
     frame_index: int = 0
-    track_number: int = 1
     output_count: int = 0
     manifest_offset: int = 0
 
@@ -62,28 +65,33 @@ class SourceRecord:
     Attributes:
         byte_ranges: The locations of the rows in the manifest, without checkpoint rows.
         outputs: The hash of each output file, by its relative path.
+        frame_count: The number of frames up to the last detection.
         is_finished: False for a video that lacks its last row.
+        resume_point: The last checkpoint of an unfinished video, or the end of the last detection of a finished one.
     """
 
-    content_hash: str
     settings: str
     byte_ranges: list[range] = field(default_factory=list)
     outputs: dict[str, str] = field(default_factory=dict)
     face_count: int = 0
     track_count: int = 0
+    frame_count: int = 0
     failure: ManifestRow | None = None
     is_finished: bool = False
-    resume_point: ResumePoint | None = None
+    resume_point: ResumePoint = field(default_factory=ResumePoint)
     checkpoint_range: range = range(0)
 
     def add_row(self, row: ManifestRow, byte_range: range) -> None:
         """Update the summary with the next row of the source file."""
         self.is_finished = row.frame_index is None
         if row.status == Status.CHECKPOINT:
-            track_number = self.track_count + 1
-            self.resume_point = ResumePoint(row.frame_index or 0, track_number, len(self.outputs), byte_range.stop)
+            self.resume_point = ResumePoint(row.frame_index or 0, len(self.outputs), byte_range.stop)
             self.checkpoint_range = byte_range
             return
+        if row.frame_index is not None:
+            self.frame_count = max(self.frame_count, row.frame_index + 1)
+        elif self.frame_count:
+            self.resume_point = ResumePoint(self.frame_count, len(self.outputs), byte_range.start)
         if self.byte_ranges and self.byte_ranges[-1].stop == byte_range.start:
             byte_range = range(self.byte_ranges.pop().start, byte_range.stop)
         self.byte_ranges.append(byte_range)
@@ -94,85 +102,134 @@ class SourceRecord:
         if row.status in manifest.FAILURE_STATUSES:
             self.failure = row
 
+    def list_final_outputs(self) -> list[tuple[str, str]]:
+        """Return the (path, hash) of the outputs, without those that an unfinished video will write again."""
+        return list(self.outputs.items())[: None if self.is_finished else self.resume_point.output_count]
+
+    def truncate(self) -> dict[str, str]:
+        """Remove the rows after `resume_point`, and return their outputs."""
+        end = self.resume_point.manifest_offset
+        self.byte_ranges = [range(part.start, min(part.stop, end)) for part in self.byte_ranges if part.start < end]
+        return {name: self.outputs.pop(name) for name in list(self.outputs)[self.resume_point.output_count :]}
+
 
 class OutputDirectory:
     """Reads and changes a locked output directory. Use `open_output_directory` to create one.
 
     Attributes:
         records: The summary of each source file in the manifest.
-        backup_paths: The files that this run moved to `BACKUP_DIRECTORY`.
+        backup_paths: The files that this run moved to `BACKUP_DIRECTORY`, and did not rebuild.
+        pruned_count: The number of images that `prune` deleted.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.records: dict[SourceKey, SourceRecord] = {}
-        self.backup_paths: list[Path] = []
+        self.backup_paths: set[Path] = set()
+        self.pruned_count = 0
         self._manifest_path = path / MANIFEST_NAME
+        self._backups_by_hash: dict[str, list[Path]] = defaultdict(list)
+        self._corrected_hashes: set[str] = set()  # Of the discarded faces that the user deleted, moved or edited.
         if self._manifest_path.exists():
             self._load_records()
+        self._face_hashes = {output_hash for _, output_hash in self.list_outputs()}
 
-    def has_output(self, name: str) -> bool:
-        """Return whether the output file `name` exists and is not empty, as it can be after a power failure."""
-        try:
-            return (self.path / name).stat().st_size > 0
-        except OSError:
-            return False
+    def list_outputs(self) -> list[tuple[str, str]]:
+        """Return the relative path and the hash of each image that the manifest lists."""
+        return [output for record in self.records.values() for output in record.outputs.items()]
 
-    def list_untracked_images(self) -> list[str]:
-        """Return the relative paths of the images that the manifest does not list."""
-        tracked_names = {name for record in self.records.values() for name in record.outputs}
-        names = (path.relative_to(self.path).as_posix() for path in ImageDirectory(self.path).iterate_paths())
-        return [name for name in names if name not in tracked_names]
+    def is_truncated(self, name: str) -> bool:
+        """Return whether the output file `name` exists and is empty, as it can be after a power failure."""
+        with contextlib.suppress(OSError):
+            return (self.path / name).stat().st_size == 0
+        return False
 
-    def discard_results(self, stale_keys: Iterable[SourceKey], resumed_keys: Iterable[SourceKey]) -> None:
-        """Delete all results of the files `stale_keys`, and those of `resumed_keys` after their resume points."""
-        for key in stale_keys:
-            self._delete_outputs(self.records.pop(key).outputs.items())
-        for key in resumed_keys:
-            record = self.records[key]
-            assert record.resume_point is not None
-            self._delete_outputs(itertools.islice(record.outputs.items(), record.resume_point.output_count, None))
-            end = record.resume_point.manifest_offset
-            record.byte_ranges = [byte_range for byte_range in record.byte_ranges if byte_range.stop <= end]
-        self._rewrite_manifest()
-        self._load_records()
+    def is_corrected(self, name: str, output_hash: str) -> bool:
+        """Return whether the user has deleted, moved or edited the face that was written to `name`."""
+        return hash_file(self.path / name) != output_hash and not self.is_truncated(name)
+
+    def list_unlisted_images(self) -> tuple[list[str], list[str]]:
+        """Return the paths that the manifest does not list: those of faces that the user moved, and all others."""
+        listed_names = {name for name, _ in self.list_outputs()}
+        names = [name for name in ImageDirectory(self.path).list_names() if name not in listed_names]
+        moved_names = {name for name in names if self._is_recorded_face(name)}
+        return sorted(moved_names), [name for name in names if name not in moved_names]
+
+    def discard_results(
+        self,
+        stale_keys: Iterable[SourceKey],
+        resumed_keys: Iterable[SourceKey],
+        new_keys: Mapping[SourceKey, SourceKey],
+    ) -> None:
+        """Remove results from the manifest, and move their uncorrected images to `BACKUP_DIRECTORY`.
+
+        Args:
+            stale_keys: The source files that lose all their results.
+            resumed_keys: The videos that lose the results after their resume points.
+            new_keys: The source files whose results pass to another key.
+        """
+        discarded_outputs = [self.records.pop(key).outputs for key in stale_keys]
+        discarded_outputs += [self.records[key].truncate() for key in resumed_keys]
+        journal_path = self.path / JOURNAL_NAME
+        obsolete_hashes = json.loads(journal_path.read_bytes()) if journal_path.exists() else {}
+        for outputs in discarded_outputs:
+            for name, output_hash in outputs.items():
+                if self.is_corrected(name, output_hash):
+                    self._corrected_hashes.add(output_hash)
+                else:
+                    obsolete_hashes[name] = output_hash
+        self._corrected_hashes -= set(obsolete_hashes.values())  # Identical faces cannot be told apart.
+        write_json(obsolete_hashes, journal_path)
+        self._rewrite_manifest(new_keys)
+
+        for name in ImageDirectory(self.path / BACKUP_DIRECTORY).list_names() if self._has_backups() else []:
+            backup_path = self.path / BACKUP_DIRECTORY / name
+            self._backups_by_hash[hash_file(backup_path)].append(backup_path)
+        obsolete_outputs = obsolete_hashes.items() - set(self.list_outputs())
+        for name in ImageDirectory(self.path).list_names() if obsolete_outputs else []:
+            if (name, obsolete_hashes.get(name)) in obsolete_outputs:
+                self.back_up_image(name)
+        journal_path.unlink()
 
     def add_results(self, results: list[tuple[ManifestRow, bytes | None]]) -> None:
-        """Append rows to the manifest, and then write the PNG that accompanies a row to its `output_file`."""
+        """Write the PNG that accompanies a row to its `output_file`, and then append the rows to the manifest."""
         rows = []
-        for row, png in results:
-            rows.append(row._replace(output_hash=hashlib.sha256(png).hexdigest()) if png else row)
         with self._report_write_errors():
-            with self._manifest_path.open("ab") as file:
-                file.write(manifest.encode_rows(rows))
             for row, png in results:
                 if png and row.output_file:
-                    path = self.path / row.output_file
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    with atomic_write(path, sync=False) as file:
-                        file.write(png)
+                    output_hash = hashlib.sha256(png).hexdigest()
+                    if output_hash not in self._corrected_hashes:
+                        self._write_face(row.output_file, png, output_hash)
+                    row = row._replace(output_hash=output_hash)
+                rows.append(row)
+            with self._manifest_path.open("ab") as file:
+                file.write(manifest.encode_rows(rows))
 
-    def back_up_image(self, name: str, replacement_png: bytes | None = None) -> None:
-        """Move the untracked image `name` to `BACKUP_DIRECTORY`, unless `replacement_png` shows the same face."""
+    def back_up_image(self, name: str) -> None:
+        """Move the image `name` to `BACKUP_DIRECTORY`. An empty file is deleted."""
         path = self.path / name
-        if not os.path.lexists(path) or (replacement_png and _is_same_image(path, replacement_png)):
-            return
-        backup_path = self.path / BACKUP_DIRECTORY / name
-        for number in itertools.count(2):
-            if not os.path.lexists(backup_path):
-                break
-            backup_path = backup_path.with_name(f"{path.stem}.{number}{path.suffix}")
         with self._report_write_errors():
-            backup_path.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(backup_path)
-        self.backup_paths.append(backup_path)
+            if self.is_truncated(name):
+                path.unlink()
+            else:
+                image_hash = hash_file(path)
+                backup_path = _move_to_unused_name(path, self.path / BACKUP_DIRECTORY / name)
+                self._backups_by_hash[image_hash].append(backup_path)
+                self.backup_paths.add(backup_path)
         self._remove_empty_parents(path)
+
+    def prune(self) -> None:
+        """Delete `BACKUP_DIRECTORY`."""
+        if self._has_backups():
+            self.pruned_count = len(ImageDirectory(self.path / BACKUP_DIRECTORY).list_names())
+            with self._report_write_errors():
+                shutil.rmtree(self.path / BACKUP_DIRECTORY)
+            self.backup_paths.clear()
 
     def finish(self) -> None:
         """Sort the manifest, and derive the two lists and the contact sheet from it."""
         self._load_records()
-        self._rewrite_manifest()
-        self._load_records()
+        self._rewrite_manifest({})
         failures = []
         face_counts = []
         for key, record in self.records.items():
@@ -187,6 +244,30 @@ class OutputDirectory:
             (self.path / MULTIPLE_FACES_LIST).unlink(missing_ok=True)
         self._write_contact_sheet()
 
+    def _has_backups(self) -> bool:
+        return (self.path / BACKUP_DIRECTORY).is_dir()
+
+    def _is_recorded_face(self, name: str) -> bool:
+        """Return whether the image `name` has the content of a face that the manifest listed before this run."""
+        return bool(self._face_hashes) and hash_file(self.path / name) in self._face_hashes
+
+    def _write_face(self, name: str, png: bytes, output_hash: str) -> None:
+        """Write a face without overwriting another image, and delete the backup that it rebuilds."""
+        path = self.path / name
+        if os.path.lexists(path) and not _is_same_image(path, png):
+            if self._is_recorded_face(name):
+                _move_to_unused_name(path, path)  # It stays in the directory that the user chose.
+            else:
+                self.back_up_image(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path, sync=False) as file:
+            file.write(png)
+        if self._backups_by_hash.get(output_hash):
+            backup_path = self._backups_by_hash[output_hash].pop()
+            backup_path.unlink()
+            self.backup_paths.discard(backup_path)
+            self._remove_empty_parents(backup_path)
+
     def _load_records(self) -> None:
         self.records = {}
         key = None
@@ -196,33 +277,33 @@ class OutputDirectory:
                 if key is not None and not self.records[key].track_count:
                     self.records[key].is_finished = False
                 continue
-            key = SourceKey(sys.intern(row.source_directory), row.source_file)
+            key = SourceKey(sys.intern(row.source_directory), row.source_file, row.content_hash)
             if key not in self.records:
-                self.records[key] = SourceRecord(row.content_hash, sys.intern(row.settings))
+                self.records[key] = SourceRecord(sys.intern(row.settings))
             self.records[key].add_row(row, byte_range)
 
-    def _rewrite_manifest(self) -> None:
-        """Replace the manifest by the rows of `records`, sorted by source file. This invalidates their byte ranges."""
+    def _rewrite_manifest(self, new_keys: Mapping[SourceKey, SourceKey]) -> None:
+        """Replace the manifest by the rows of `records`, sorted by source file, with `new_keys` for those it names."""
         with atomic_write(self._manifest_path) as new_file:
             new_file.write(manifest.HEADER)
-            if not self.records:
-                return
-            with self._manifest_path.open("rb") as old_file:
-                for _, record in sorted(self.records.items()):
-                    checkpoint_ranges = [] if record.is_finished else [record.checkpoint_range]
-                    for byte_range in sorted(record.byte_ranges + checkpoint_ranges, key=lambda item: item.start):
-                        old_file.seek(byte_range.start)
-                        for offset in byte_range[::_COPY_BLOCK_BYTES]:
-                            new_file.write(old_file.read(min(_COPY_BLOCK_BYTES, byte_range.stop - offset)))
+            for key, record in sorted(self.records.items()):
+                checkpoint_ranges = [] if record.is_finished else [record.checkpoint_range]
+                for byte_range in sorted(record.byte_ranges + checkpoint_ranges, key=lambda item: item.start):
+                    new_file.writelines(self._read_rows(byte_range, new_keys.get(key)))
+        self._load_records()
 
-    def _delete_outputs(self, outputs: Iterable[tuple[str, str]]) -> None:
-        """Delete each (relative path, hash) output, unless its content is no longer what was written."""
-        for name, output_hash in outputs:
-            path = self.path / name
-            if not path.is_symlink() and (not self.has_output(name) or hash_file(path) == output_hash):
-                with self._report_write_errors():
-                    path.unlink(missing_ok=True)
-                self._remove_empty_parents(path)
+    def _read_rows(self, byte_range: range, new_key: SourceKey | None) -> Iterator[bytes]:
+        """Yield the manifest's bytes in `byte_range`, with `new_key` in the first columns if it is given."""
+        if new_key:
+            for row, row_range in manifest.iterate_manifest(self.path, byte_range.start):
+                if row is None or row_range.stop > byte_range.stop:
+                    return
+                yield manifest.encode_rows([ManifestRow._make((*new_key, *row[len(new_key) :]))])
+            return
+        with self._manifest_path.open("rb") as file:
+            file.seek(byte_range.start)
+            for offset in byte_range[::_COPY_BLOCK_BYTES]:
+                yield file.read(min(_COPY_BLOCK_BYTES, byte_range.stop - offset))
 
     def _remove_empty_parents(self, path: Path) -> None:
         with contextlib.suppress(OSError):
@@ -234,10 +315,10 @@ class OutputDirectory:
             file.write("".join(sorted(lines)).encode("utf-8", "surrogateescape"))
 
     def _write_contact_sheet(self) -> None:
-        names = sorted(name for record in self.records.values() for name in record.outputs)
+        names = sorted(name for name, _ in self.list_outputs())
         tiles = []
         for index in sample_indices(len(names), SHEET_COLUMN_COUNT * SHEET_ROW_COUNT):
-            with contextlib.suppress(DArFaceError):  # The user may have deleted a face of another source.
+            with contextlib.suppress(DArFaceError):  # The user may have deleted or moved the face.
                 image = decode_bgr(read_file(self.path / names[index], MAX_FILE_BYTES), "")
                 tiles.append(cv2.resize(image, (FACE_SIZE, FACE_SIZE)))
         if not tiles:
@@ -292,6 +373,14 @@ def open_output_directory(path: Path) -> Iterator[OutputDirectory]:
 def encode_png(bgr: np.ndarray) -> bytes:
     """Encode an aligned face for `OutputDirectory.add_results`."""
     return cv2.imencode(".png", bgr)[1].tobytes()
+
+
+def _move_to_unused_name(path: Path, target: Path) -> Path:
+    """Move `path` to `target`, or to `target` with a number before its extension if that exists. Return the path."""
+    numbered_targets = (target.with_suffix(f".{number}{target.suffix}") for number in itertools.count(2))
+    unused_path = next(item for item in itertools.chain([target], numbered_targets) if not os.path.lexists(item))
+    unused_path.parent.mkdir(parents=True, exist_ok=True)
+    return path.rename(unused_path)
 
 
 def _is_same_image(path: Path, png: bytes) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ from typing import Optional
 
 from darface_plugin._utils.devices import has_nvidia_driver
 from darface_plugin._utils.parallel import map_in_threads, track_progress
-from darface_plugin.alignment.detection import STANDARD_SIDE
+from darface_plugin.alignment.detection import STANDARD_SIDE, detect_in_frame
 from darface_plugin.alignment.faces import Face
 from darface_plugin.alignment.manifest import ManifestRow, Status
 from darface_plugin.alignment.options import AlignmentOptions
@@ -20,20 +22,22 @@ from darface_plugin.alignment.output import (
     OutputDirectory,
     ResumePoint,
     SourceKey,
+    SourceRecord,
     check_output_directory,
     encode_png,
     open_output_directory,
 )
 from darface_plugin.alignment.packs import find_default_detector
 from darface_plugin.alignment.photos import NO_FACE_MESSAGE, align_photo
-from darface_plugin.alignment.planning import format_settings, make_plan
+from darface_plugin.alignment.planning import Plan, format_settings
 from darface_plugin.alignment.scrfd import DetectorError, Scrfd
-from darface_plugin.alignment.sources import SourceFile, hash_file, is_supported, list_output_keys, list_source
+from darface_plugin.alignment.sources import SourceFile, is_supported, list_output_keys, list_source
 from darface_plugin.alignment.summary import Summary, summarize_run
 from darface_plugin.alignment.tracks import TrackedFace, extract_tracks
 from darface_plugin.alignment.video import Frame, import_av, open_video
 from darface_plugin.data.images import MAX_FILE_BYTES
-from darface_plugin.data.source import read_file
+from darface_plugin.data.source import hash_file, read_file
+from darface_plugin.data.template import align_face
 from darface_plugin.errors import DArFaceError
 from darface_plugin.models.onnx.sessions import CUDA_REMEDY
 
@@ -75,16 +79,13 @@ def align_source(source: Path, output_path: Path, detector_path: Path | None, op
         print(UNUSED_GPU_NOTE, file=sys.stderr)
 
     with open_output_directory(output_path) as output:
-        plan = make_plan(listing, output, options, detector_hash)
-        output.discard_results(plan.stale_keys, plan.resume_points)
         aligner = _Aligner(listing.directory, output, detector, detector_hash, options)
-        aligner.align_photos([file for file in plan.pending_files if not file.is_video])
-        for file in plan.pending_files:
-            if file.is_video:
-                key = SourceKey(str(listing.directory), file.name)
-                aligner.align_video(file, plan.resume_points.get(key, ResumePoint()))
+        plan = Plan(listing, output, options, detector_hash, aligner.is_same_recording)
+        aligner.execute_plan(plan)
         output.finish()
-        return summarize_run(listing, output)
+        if options.prune:
+            output.prune()
+        return summarize_run(listing, output, plan)
 
 
 class _Aligner:
@@ -98,29 +99,52 @@ class _Aligner:
         self._detector = detector
         self._detector_hash = detector_hash
         self._options = options
-        # Images that the manifest does not list: those of an earlier release, or ones that the user added or edited.
-        self._untracked_names: dict[str, list[str]] = defaultdict(list)
-        for name in output.list_untracked_images():
-            for output_key in list_output_keys(name, options.all_faces):
-                self._untracked_names[output_key].append(name)
 
-    def align_photos(self, files: list[SourceFile]) -> None:
-        """Align the photos `files` in parallel."""
-        if not files:
-            return
-        all_results = track_progress(map_in_threads(self._process_photo, files), "Aligning photos", len(files))
-        for results, file in zip(all_results, files):
-            pngs_by_name = {row.output_file: png for row, png in results}
-            for name in self._untracked_names.get(file.output_key, []):
-                self._output.back_up_image(name, pngs_by_name.get(name))
-            self._output.add_results(results)
+    def is_same_recording(self, file: SourceFile, record: SourceRecord) -> bool:
+        """Return whether the video `file` reproduces the middle face of `record`, as it does if it has only grown."""
+        if not record.outputs:
+            return False
+        name, output_hash = list(record.outputs.items())[len(record.outputs) // 2]
+        path = self._directory / file.name
+        with contextlib.suppress(DArFaceError), open_video(path, self._options.aspect_ratio) as video:
+            for frame in itertools.islice(video.iterate_frames(int(re.findall(r"\d+", name)[-1])), 1):
+                faces = detect_in_frame(self._detector, frame.bgr, self._options.detection_size or STANDARD_SIDE)
+                pngs = [encode_png(align_face(frame.bgr, face.landmarks)) for face in faces]
+                return any(hashlib.sha256(png).hexdigest() == output_hash for png in pngs)
+        return False
 
-    def align_video(self, file: SourceFile, resume_point: ResumePoint) -> None:
-        """Align the video `file` from `resume_point` on, with its frames in parallel."""
-        for name in self._untracked_names.get(file.output_key, []):
-            self._output.back_up_image(name)
-        for results in self._process_video(file, resume_point):
-            self._output.add_results(results)
+    def execute_plan(self, plan: Plan) -> None:
+        """Discard the stale results, and align the pending photos in parallel, and then each video."""
+        output = self._output
+        output.discard_results(plan.stale_keys, plan.resumed_keys, plan.new_keys)
+        # The other images are those of an earlier release or an interrupted run, or ones that the user added or edited.
+        moved_names, other_names = output.list_unlisted_images()
+        other_names_by_key = defaultdict(list)
+        for name in other_names:
+            for output_key in list_output_keys(name, self._options.all_faces):
+                other_names_by_key[output_key].append(name)
+
+        photos = [file for file in plan.pending_files if not file.is_video]
+        all_results = map_in_threads(self._process_photo, photos)
+        for results, file in zip(track_progress(all_results, "Aligning photos", len(photos)), photos) if photos else []:
+            for name in set(other_names_by_key[file.output_key]) - {row.output_file for row, _ in results}:
+                output.back_up_image(name)
+            output.add_results(results)
+
+        last_tracks = _find_last_tracks(output, moved_names)
+        for file, record in plan.pending_files.items():
+            if not file.is_video:
+                continue
+            content_hash = plan.content_hashes.get(file.name) or hash_file(self._directory / file.name)
+            base_row = self._make_base_row(file)._replace(content_hash=content_hash)
+            resumed_record = output.records.get(SourceKey(*base_row[:3]))
+            last_track = max(last_tracks[file.output_stem.lower()], resumed_record.track_count if resumed_record else 0)
+            for name in other_names_by_key[file.output_key]:
+                if int(re.findall(r"\d+", name)[-2]) > last_track:
+                    output.back_up_image(name)
+            resume_point = record.resume_point if record else ResumePoint()
+            for results in self._process_video(file, base_row, resume_point, last_track + 1):
+                output.add_results(results)
 
     def _process_photo(self, file: SourceFile) -> list[Result]:
         base_row = self._make_base_row(file)
@@ -148,22 +172,24 @@ class _Aligner:
                 results.append((row._replace(output_file=name, status=status), encode_png(image)))
         return results
 
-    def _process_video(self, file: SourceFile, resume_point: ResumePoint) -> Iterator[list[Result]]:
+    def _process_video(
+        self, file: SourceFile, base_row: ManifestRow, resume_point: ResumePoint, first_track: int
+    ) -> Iterator[list[Result]]:
         """Yield the results of a video as they become final. The last row marks the video as finished."""
-        base_row = self._make_base_row(file)
+        checkpoint = base_row._replace(status=Status.CHECKPOINT)
+        if resume_point.frame_index:
+            yield [(checkpoint._replace(frame_index=resume_point.frame_index), None)]
         written_count = resume_point.output_count
         rotated_count = 0
         try:
-            base_row = base_row._replace(content_hash=hash_file(self._directory / file.name))
-            with open_video(self._directory / file.name) as video:
-                frames = self._note_face_size_limit(file, video.iterate_frames(resume_point.frame_index))
+            with open_video(self._directory / file.name, self._options.aspect_ratio) as video:
+                frames = self._print_option_hints(file, video.iterate_frames(resume_point.frame_index))
                 frames = _report_progress(frames, file.name, video.frame_count - resume_point.frame_index)
-                for batch in extract_tracks(self._detector, frames, self._options, resume_point.track_number):
+                for batch in extract_tracks(self._detector, frames, self._options, first_track):
                     results = [_make_frame_result(base_row, file, face) for face in batch.faces]
                     written_count += sum(face.image is not None for face in batch.faces)
                     rotated_count += sum(face.is_rotated for face in batch.faces)
                     if batch.checkpoint_frame_index is not None:
-                        checkpoint = base_row._replace(status=Status.CHECKPOINT)
                         results.append((checkpoint._replace(frame_index=batch.checkpoint_frame_index), None))
                     yield results
         except DetectorError:
@@ -172,8 +198,8 @@ class _Aligner:
             yield [(_make_error_row(base_row, error), None)]
             return
 
-        if video.damage:
-            last_row = base_row._replace(status=Status.ERROR, message=f"a damaged video: {video.damage}")
+        if video.failure:
+            last_row = base_row._replace(status=Status.ERROR, message=video.failure)
         elif rotated_count > written_count:
             last_row = base_row._replace(status=Status.ERROR, message=ROTATED_VIDEO_MESSAGE)
         elif not written_count:
@@ -182,10 +208,14 @@ class _Aligner:
             last_row = base_row._replace(status=Status.END_OF_VIDEO)
         yield [(last_row, None)]
 
-    def _note_face_size_limit(self, file: SourceFile, frames: Iterator[Frame]) -> Iterator[Frame]:
-        """Yield `frames`. If the default detection size halves them or more, first print which faces that misses."""
+    def _print_option_hints(self, file: SourceFile, frames: Iterator[Frame]) -> Iterator[Frame]:
+        """Yield `frames`. First name the options that frames of their size probably need."""
         for frame in itertools.islice(frames, 1):
-            longer_side = max(frame.bgr.shape[:2])
+            height, width = frame.bgr.shape[:2]
+            if self._options.aspect_ratio is None and 0.85 < width / height < 0.92:  # Half of 16:9, as in 960 x 1080.
+                remedy = "If its faces look narrow, pass --aspect-ratio 16:9."
+                print(f"{file.name!r} has frames of {width} x {height}. {remedy}", file=sys.stderr)
+            longer_side = max(height, width)
             if self._options.detection_size is None and longer_side >= 2 * STANDARD_SIDE:
                 min_width = MIN_DETECTED_FACE_WIDTH * longer_side // STANDARD_SIDE
                 remedy = f"To find them, pass --detection-size {longer_side}."
@@ -196,6 +226,15 @@ class _Aligner:
     def _make_base_row(self, file: SourceFile) -> ManifestRow:
         settings = format_settings(file, self._options, self._detector_hash)
         return ManifestRow(str(self._directory), file.name, content_hash="", settings=settings)
+
+
+def _find_last_tracks(output: OutputDirectory, moved_names: list[str]) -> dict[str, int]:
+    """Return the highest track number in use, by the lower-case directory of a video. It is 0 for a new one."""
+    last_tracks: dict[str, int] = defaultdict(int)
+    for name in moved_names + [name for name, _ in output.list_outputs()]:
+        if match := re.fullmatch(r"(.+)/track_(\d+)/[^/]+", name.lower()):
+            last_tracks[match[1]] = max(last_tracks[match[1]], int(match[2]))
+    return last_tracks
 
 
 def _report_progress(frames: Iterator[Frame], title: str, frame_count: int) -> Iterator[Frame]:

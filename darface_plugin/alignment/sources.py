@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections import Counter
@@ -11,10 +10,8 @@ from typing import NamedTuple
 
 from darface_plugin.alignment.video import VIDEO_EXTENSIONS
 from darface_plugin.data.folders import IMAGE_EXTENSIONS, ImageDirectory
-from darface_plugin.data.source import make_read_error, open_file
 from darface_plugin.errors import make_input_error
 
-_HASH_BLOCK_BYTES = 2**20
 _TRACK_FRAME_SUFFIX = re.compile(r"/track_\d+/frame_\d+\.png$")
 _FACE_NUMBER_SUFFIX = re.compile(r"_face\d+\.png$")
 
@@ -98,19 +95,6 @@ def list_output_keys(output_name: str, all_faces: bool) -> list[str]:
     if frame_suffix:
         keys.append(output_name[: frame_suffix.start()] + "/")
     return keys
-
-
-def hash_file(path: Path) -> str:
-    """Return the SHA-256 of a file in hexadecimal. Raises DArFaceError if the file is unreadable."""
-    digest = hashlib.sha256()
-    descriptor, _ = open_file(path)
-    try:
-        with open(descriptor, "rb", buffering=0) as file:
-            while block := file.read(_HASH_BLOCK_BYTES):
-                digest.update(block)
-    except OSError as error:
-        raise make_read_error(path, error) from None
-    return digest.hexdigest()
 
 
 def _assign_output_stems(names: list[str]) -> list[SourceFile]:

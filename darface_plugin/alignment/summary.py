@@ -10,9 +10,9 @@ from darface_plugin.alignment.output import (
     BACKUP_DIRECTORY,
     MULTIPLE_FACES_LIST,
     OutputDirectory,
-    SourceKey,
     SourceRecord,
 )
+from darface_plugin.alignment.planning import Plan
 from darface_plugin.alignment.sources import SourceListing
 
 MAX_PRINTED_FAILURE_COUNT = 10
@@ -30,11 +30,16 @@ class Summary(NamedTuple):
     lines: list[str]
 
 
-def summarize_run(listing: SourceListing, output: OutputDirectory) -> Summary:
-    """Describe the state of `output` for the source `listing`."""
-    records = {file: output.records[SourceKey(str(listing.directory), file.name)] for file in listing.files}
-    photo_records = [record for file, record in records.items() if not file.is_video]
-    video_records = [record for file, record in records.items() if file.is_video]
+def summarize_run(listing: SourceListing, output: OutputDirectory, plan: Plan) -> Summary:
+    """Describe the state of `output` for the source `listing`, after `plan` was executed."""
+    kept_records = {key: output.records[key] for key in plan.kept_keys}
+    records = {
+        key.name: record
+        for key, record in output.records.items()
+        if key.directory == str(listing.directory) and key not in kept_records
+    }
+    photo_records = [records[file.name] for file in listing.files if not file.is_video]
+    video_records = [records[file.name] for file in listing.files if file.is_video]
 
     # Videos come first, so that many failed photos do not hide a damaged video.
     ordered_records = video_records + photo_records
@@ -45,12 +50,20 @@ def summarize_run(listing: SourceListing, output: OutputDirectory) -> Summary:
     if listing.ignored_names:
         count = len(listing.ignored_names)
         lines.append(f"Ignored files of other types: {count:,}, such as {listing.ignored_names[0]!r}.")
+    if plan.outdated_files:
+        lines.append(
+            "Files that keep their earlier options and output names, because you corrected their faces: "
+            f"{len(plan.outdated_files):,}, such as {plan.outdated_files[0].name!r}. A new OUT has no corrections."
+        )
+    kept_names = [name for record in kept_records.values() for name in record.outputs]
+    if kept_count := sum((output.path / name).exists() for name in kept_names):
+        lines.append(f"Faces that were kept although their file is gone: {kept_count:,}. --prune deletes them.")
     lines += _describe_other_images(output)
     if photo_records:
         lines += _describe_photos(photo_records, output)
     if video_records:
         lines.append(_describe_videos(video_records))
-    return Summary(sum(len(record.outputs) for record in ordered_records), lines)
+    return Summary(kept_count + sum(len(record.outputs) for record in ordered_records), lines)
 
 
 def _describe_photos(records: list[SourceRecord], output: OutputDirectory) -> list[str]:
@@ -84,12 +97,14 @@ def _describe_videos(records: list[SourceRecord]) -> str:
 def _describe_other_images(output: OutputDirectory) -> list[str]:
     """Name the images that a fresh run would not produce, and that were kept because deleting them could lose data."""
     lines = []
+    if output.pruned_count:
+        lines.append(f"Images that --prune deleted: {output.pruned_count:,}.")
     if output.backup_paths:
-        lines.append(
-            f"Images that were not in the manifest and were moved to {output.path / BACKUP_DIRECTORY}: "
-            f"{len(output.backup_paths):,}."
-        )
-    if untracked_names := output.list_untracked_images():
+        backup_directory = output.path / BACKUP_DIRECTORY
+        lines.append(f"Images moved to {backup_directory}: {len(output.backup_paths):,}. --prune deletes them.")
+    if corrected_count := sum(not (output.path / name).exists() for name, _ in output.list_outputs()):
+        lines.append(f"Faces that you deleted or moved, and that were not written again: {corrected_count:,}.")
+    if untracked_names := output.list_unlisted_images()[1]:
         lines.append(
             f"Images in {output.path} that are not in the manifest: {len(untracked_names):,}, such as "
             f"{untracked_names[0]!r}. Delete them if they are obsolete."

@@ -18,6 +18,7 @@ cv2 = import_opencv()
 MIN_LINK_IOU = 0.3
 MIN_RIVAL_IOU_RATIO = 0.6  # A second candidate with this fraction of the best overlap makes a link ambiguous.
 MAX_GAP_SECONDS = 0.21  # Across frames in which the face was not detected.
+MAX_GAP_FRAME_COUNT = 6  # The same gap at 30 frames per second. After a clock jump, timestamps hardly advance.
 MAX_FRAME_INTERVAL_SECONDS = 1.05  # Between consecutive frames.
 
 # The appearance distance is 1 minus the correlation of two thumbnails. Its limit follows the track's running mean, so
@@ -49,9 +50,9 @@ class _Track:
     mean_distance: float = 0.02
 
     def is_expired(self, frame_index: int, timestamp: float) -> bool:
-        is_consecutive = frame_index == self.frame_index + 1
-        max_seconds = MAX_FRAME_INTERVAL_SECONDS if is_consecutive else MAX_GAP_SECONDS
-        return abs(timestamp - self.timestamp) > max_seconds
+        frame_count = frame_index - self.frame_index
+        max_seconds = MAX_FRAME_INTERVAL_SECONDS if frame_count == 1 else MAX_GAP_SECONDS
+        return frame_count > MAX_GAP_FRAME_COUNT or abs(timestamp - self.timestamp) > max_seconds
 
     def compute_distance_limit(self, frame_index: int) -> float:
         expected_distance = self.mean_distance * (frame_index - self.frame_index)

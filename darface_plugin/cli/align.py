@@ -1,5 +1,6 @@
 """`darface align`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Optional
 
@@ -7,6 +8,15 @@ import typer
 
 from darface_plugin.alignment.options import DEFAULT_FRAMES_PER_TRACK, AlignmentOptions
 from darface_plugin.errors import make_input_error
+
+
+def _parse_aspect_ratio(text: str) -> float:
+    width, _, height = text.replace("/", ":").partition(":")
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        ratio = float(width) / float(height or 1)
+        if 0.25 <= ratio <= 4:
+            return ratio
+    raise make_input_error("--aspect-ratio", "WIDTH:HEIGHT from 1:4 to 4:1", repr(text), "Most cameras have 16:9.")
 
 
 def align(
@@ -35,14 +45,20 @@ def align(
             show_default="640 for video, up to 4096 for photos",
         ),
     ] = None,
+    aspect_ratio: Annotated[
+        Optional[str],
+        typer.Option(metavar="W:H", help="The shape of video frames, such as 16:9.", show_default="as declared"),
+    ] = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete OUT/.replaced, and the tracks of videos that are gone.")
+    ] = False,
 ) -> None:
     """Detect and align the faces of photos and videos. The faces of a video are grouped into tracks."""
     from darface_plugin.alignment.pipeline import align_source
     from darface_plugin.data.folders import CONTACT_SHEET
 
-    options = AlignmentOptions(
-        all_faces=all_faces, keep_all=keep_all, frames_per_track=frames_per_track, detection_size=detection_size
-    )
+    ratio = None if aspect_ratio is None else _parse_aspect_ratio(aspect_ratio)
+    options = AlignmentOptions(all_faces, keep_all, frames_per_track, detection_size, ratio, prune)
     summary = align_source(source, out, detector, options)
     for line in summary.lines:
         typer.echo(line.encode("utf-8", "backslashreplace").decode())

@@ -113,6 +113,14 @@ class ImageDirectory:
             for name in image_names:
                 yield Path(directory, name)
 
+    def list_names(self) -> list[str]:
+        """Return the paths of `iterate_paths` relative to `root`, in POSIX form."""
+        names = []
+        for directory, image_names in self.walk(self.root):
+            parts = Path(directory).relative_to(self.root).parts
+            names += ["/".join((*parts, name)) for name in image_names]
+        return names
+
     def check_formats(self, supported_count: int) -> None:
         """Log a warning for a few unsupported images, such as thumbnails, and refuse more.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import stat
 from typing import NamedTuple, Protocol, Union
@@ -11,6 +12,8 @@ import numpy as np
 from darface_plugin.errors import DArFaceError, make_input_error
 
 PathLike = Union[str, "os.PathLike[str]"]
+
+_HASH_BLOCK_BYTES = 2**20
 
 
 class MaxLabel(NamedTuple):
@@ -152,3 +155,15 @@ def read_file(path: PathLike, max_bytes: int) -> bytes:
             return file.read()
     except OSError as error:
         raise make_read_error(path, error) from None
+
+
+def hash_file(path: PathLike) -> str:
+    """Return the SHA-256 of a regular file in hexadecimal, or "" if it is unreadable."""
+    digest = hashlib.sha256()
+    try:
+        with open(open_file(path)[0], "rb", buffering=0) as file:
+            while block := file.read(_HASH_BLOCK_BYTES):
+                digest.update(block)
+    except (DArFaceError, OSError):
+        return ""
+    return digest.hexdigest()

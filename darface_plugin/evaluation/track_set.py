@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import statistics
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from darface_plugin.alignment.manifest import FAILURE_STATUSES, MANIFEST_NAME, ManifestRow, Status, read_manifest
+from darface_plugin.alignment.manifest import FAILURE_STATUSES, MANIFEST_NAME, Status, iterate_manifest
 from darface_plugin.errors import make_input_error
-from darface_plugin.evaluation.acquisition import find_alignment_root
+from darface_plugin.evaluation.acquisition import find_alignment_root, locate_faces
 from darface_plugin.evaluation.layout import format_names
 
 MAX_FACE_COUNT = 2_000_000
@@ -53,7 +56,9 @@ class TrackSet:
 
     @classmethod
     def from_folder(cls, path: str | os.PathLike[str]) -> TrackSet:
-        """Read the tracks of a directory. Faces whose files were deleted, and copies of a video, are excluded.
+        """Read the tracks of a directory. Deleted faces, and copies of a video, are excluded.
+
+        A face that the user moved belongs to the track of the directory that it is in now.
 
         Args:
             path: An output directory of `darface align`, or a subdirectory of one.
@@ -70,27 +75,28 @@ class TrackSet:
             expected = f"an output directory of `darface align`, with {MANIFEST_NAME}"
             received = "no manifest" if directory.is_dir() else "no such directory"
             raise make_input_error(str(path), expected, received, "Create it with: darface align VIDEOS TRACKS")
-        rows = read_manifest(root)
-        face_rows, paths, notes = _select_faces(rows, root, directory)
-        if not face_rows:
+        manifest = _TrackManifest(root, directory)
+        faces, track_directories, notes = manifest.select_faces()
+        if not faces:
             remedy = "Run `darface align` on video files. Photos have no tracks."
             raise make_input_error(str(path), "face tracks", "none", remedy)
-        if len(face_rows) > MAX_FACE_COUNT:
+        if len(faces) > MAX_FACE_COUNT:
             remedy = "Pass the subdirectory of one video."
-            raise make_input_error(str(path), f"at most {MAX_FACE_COUNT:,} faces", f"{len(face_rows):,}", remedy)
-        failed_files = [row.source_file for row in rows if row.status in FAILURE_STATUSES]
-        if failed_files and directory == root:
-            notes.append(f"darface align found no face, or a decoding error, in {format_names(failed_files)}.")
+            raise make_input_error(str(path), f"at most {MAX_FACE_COUNT:,} faces", f"{len(faces):,}", remedy)
 
-        keys = sorted({_get_track_key(row) for row in face_rows})
-        labels_by_key = {key: label for label, key in enumerate(keys)}
+        keys_by_directory = defaultdict(list)
+        for face, track_directory in zip(faces, track_directories):
+            keys_by_directory[track_directory].append(face.track.key)
+        tracks = sorted((statistics.mode(keys), name) for name, keys in keys_by_directory.items())
+        labels_by_directory = {name: label for label, (_, name) in enumerate(tracks)}
+        labels = np.array([labels_by_directory[name] for name in track_directories])
         return cls(
-            paths=paths,
-            labels=np.array([labels_by_key[_get_track_key(row)] for row in face_rows]),
-            timestamps=np.array([row.timestamp for row in face_rows], float),
-            widths=np.array([row.box_width for row in face_rows], float),
-            keys=keys,
-            concurrent_tracks=_find_concurrent_tracks(rows, labels_by_key),
+            paths=[root / face.name for face in faces],
+            labels=labels,
+            timestamps=np.array([face.timestamp for face in faces], float),
+            widths=np.array([face.width for face in faces], float),
+            keys=[key for key, _ in tracks],
+            concurrent_tracks=manifest.find_concurrent_tracks(faces, labels),
             notes=notes,
         )
 
@@ -131,56 +137,116 @@ class TrackSet:
         )
 
 
-def _get_track_key(row: ManifestRow) -> TrackKey:
-    assert row.track is not None
-    return TrackKey(row.content_hash, row.track)
+class _Video(NamedTuple):
+    source_directory: str
+    source_file: str
+    content_hash: str
 
 
-def _select_faces(
-    rows: Sequence[ManifestRow], root: Path, directory: Path
-) -> tuple[list[ManifestRow], list[Path], list[str]]:
-    """Return the rows and paths of the track faces below `directory`, and notes on the faces that are excluded."""
-    face_rows = []
-    paths = []
-    deleted_files = []
-    photo_face_count = 0
-    sources_by_hash: dict[str, tuple[str, str]] = {}
-    duplicate_sources = set()
-    for row in rows:
-        if row.status != Status.ALIGNED or row.output_file is None:
-            continue
-        path = root / row.output_file
-        source = (row.source_directory, row.source_file)
-        if not path.is_relative_to(directory):
-            continue
-        if row.track is None:
-            photo_face_count += 1
-        elif not path.exists():
-            deleted_files.append(row.output_file)
-        elif sources_by_hash.setdefault(row.content_hash, source) != source:
-            duplicate_sources.add(row.source_file)
-        else:
-            face_rows.append(row)
-            paths.append(path)
+@dataclass(eq=False)
+class _RecordedTrack:
+    """A track as `darface align` wrote it. `frame_indices` has every detection, and `face_count` the written ones."""
 
-    notes = []
-    if photo_face_count:
-        notes.append(f"{photo_face_count:,} faces from photos have no track, and are excluded.")
-    if deleted_files:
-        notes.append(f"faces of the manifest whose files are missing are excluded: {format_names(deleted_files)}.")
-    if duplicate_sources:
-        notes.append(f"copies of another video are excluded: {format_names(sorted(duplicate_sources))}.")
-    return face_rows, paths, notes
+    video: _Video
+    key: TrackKey
+    frame_indices: array[int]
+    face_count: int = 0
 
 
-def _find_concurrent_tracks(rows: Sequence[ManifestRow], labels_by_key: dict[TrackKey, int]) -> np.ndarray:
-    """Return the sorted label pairs of the tracks that have detections, written or not, in the same frame."""
-    labels_by_frame: dict[tuple[str, int | None], set[int]] = {}
-    for row in rows:
-        if row.track is not None and _get_track_key(row) in labels_by_key:
-            frame_labels = labels_by_frame.setdefault((row.content_hash, row.frame_index), set())
-            frame_labels.add(labels_by_key[_get_track_key(row)])
-    pairs: set[tuple[int, int]] = set()
-    for frame_labels in labels_by_frame.values():
-        pairs.update(combinations(sorted(frame_labels), 2))
-    return np.array(sorted(pairs), np.int64).reshape(-1, 2)
+class _Face(NamedTuple):
+    name: str
+    output_hash: str
+    track: _RecordedTrack
+    frame_index: int
+    timestamp: float | None
+    width: float | None
+
+
+class _TrackManifest:
+    """The tracks of the manifest in `root`, to be evaluated below `directory`. A skipped detection takes 4 bytes."""
+
+    def __init__(self, root: Path, directory: Path) -> None:
+        self._root = root
+        self._directory = directory
+        self._prefix = "".join(f"{part}/" for part in directory.relative_to(root).parts)
+        self._faces: list[_Face] = []
+        self._failed_files = []
+        self._photo_face_count = 0
+        tracks = {}
+        for row, _ in iterate_manifest(root):
+            if row is None:
+                continue
+            if row.status in FAILURE_STATUSES:
+                self._failed_files.append(row.source_file)
+            elif row.track is None or row.frame_index is None:
+                self._photo_face_count += bool(row.output_file and row.output_file.startswith(self._prefix))
+            else:
+                video = _Video(row.source_directory, row.source_file, row.content_hash)
+                if (video, row.track) not in tracks:
+                    tracks[video, row.track] = _RecordedTrack(video, TrackKey(row.content_hash, row.track), array("I"))
+                track = tracks[video, row.track]
+                track.frame_indices.append(row.frame_index)
+                if row.status == Status.ALIGNED and row.output_file:
+                    track.face_count += 1
+                    face = _Face(row.output_file, row.output_hash, track, row.frame_index, row.timestamp, row.box_width)
+                    self._faces.append(face)
+
+    def select_faces(self) -> tuple[list[_Face], list[str], list[str]]:
+        """Return the existing faces with their current names, the directory of each, and notes on the others."""
+        names = locate_faces(self._root, self._directory, [(face.name, face.output_hash) for face in self._faces])
+        present_faces = [face._replace(name=name) for face, name in zip(self._faces, names) if name]
+        corrected_faces = [face for face, name in zip(self._faces, names) if name != face.name]
+        missing_names = [
+            face.name for face, name in zip(self._faces, names) if not name and face.name.startswith(self._prefix)
+        ]
+        # Of several copies of a video, the one with the most corrections counts.
+        correction_counts = Counter(face.track.video for face in corrected_faces)
+        videos = dict.fromkeys(face.track.video for face in present_faces)
+        videos_by_hash: dict[str, _Video] = {}
+        for video in sorted(videos, key=lambda video: -correction_counts[video]):
+            videos_by_hash.setdefault(video.content_hash, video)
+        copies = videos.keys() - videos_by_hash.values()
+        faces = [face for face in present_faces if face.track.video not in copies]
+
+        notes = []
+        if self._photo_face_count:
+            notes.append(f"{self._photo_face_count:,} faces from photos have no track, and are excluded.")
+        if missing_names:
+            notes.append(f"faces of the manifest whose files are missing are excluded: {format_names(missing_names)}.")
+        if moved_count := sum(name not in (None, face.name) for face, name in zip(self._faces, names)):
+            notes.append(f"{moved_count:,} faces were moved. The faces of each directory count as one track.")
+        if copies:
+            copy_names = sorted({video.source_file for video in copies})
+            notes.append(f"copies of another video are excluded: {format_names(copy_names)}.")
+        if self._failed_files and not self._prefix:
+            notes.append(f"darface align found no face, or a decoding error, in {format_names(self._failed_files)}.")
+        return faces, [face.name.rpartition("/")[0] for face in faces], notes
+
+    @staticmethod
+    def find_concurrent_tracks(faces: list[_Face], labels: np.ndarray) -> np.ndarray:
+        """Return the sorted label pairs of the tracks that have detections, written or not, in the same frame.
+
+        If the user split a track or deleted a part of it, its unwritten detections may show anyone, and do not count.
+        """
+        detections_by_track = defaultdict(list)
+        for face, label in zip(faces, labels.tolist()):
+            detections_by_track[face.track].append((face.frame_index, label))
+        detections_by_video = defaultdict(list)
+        for track, detections in detections_by_track.items():
+            track_labels = {label for _, label in detections}
+            if len(track_labels) == 1 and len(detections) == track.face_count:
+                detections = list(zip(track.frame_indices, itertools.repeat(*track_labels)))
+            detections_by_video[track.video].append(np.array(detections, np.int32))
+        pairs = [np.empty((0, 2), np.int64)]
+        for parts in detections_by_video.values():
+            video_detections = np.concatenate(parts)
+            frame_indices, frame_labels = video_detections[np.lexsort(video_detections.T[::-1])].T
+            for distance in itertools.count(1):
+                indices = np.flatnonzero(frame_indices[:-distance] == frame_indices[distance:])
+                if not len(indices):
+                    break
+                pairs.append(
+                    np.unique(np.column_stack([frame_labels[indices], frame_labels[indices + distance]]), axis=0)
+                )
+        all_pairs = np.unique(np.concatenate(pairs), axis=0)
+        return all_pairs[all_pairs[:, 0] != all_pairs[:, 1]]

@@ -19,3 +19,9 @@ def run_align(session, tmp_path_factory):
     detector_path = tmp_path_factory.mktemp("models") / "det_fake.onnx"
     detector_path.write_bytes(b"fake")
     return lambda *arguments: run_darface("align", "--detector", detector_path, *arguments)
+
+
+@pytest.fixture
+def align_video(run_align):
+    """`run_align` with the frames at their own size, which is faster."""
+    return lambda *arguments: run_align(*arguments, "--detection-size", 160)

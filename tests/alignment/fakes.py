@@ -96,14 +96,19 @@ def make_frame(*faces):
     return frame
 
 
-def write_video(path, frames, milliseconds=None, codec="ffv1", configure=None):
-    """Encode RGB `frames` at the given times, by default 25 per second. `configure` receives the stream."""
+def make_distinct_frames(count, green=130):
+    """Draw two motionless faces whose green channels differ from frame to frame, so that each has its own hash."""
+    return [make_frame((8, 8, green + index), (100, 50, green + 60 + index)) for index in range(count)]
+
+
+def write_video(path, frames, milliseconds=None, codec="ffv1", configure=None, rate=25, options=None):
+    """Encode RGB `frames` at the given times, by default `rate` per second. `configure` receives the stream."""
     av = pytest.importorskip("av")
     path.parent.mkdir(parents=True, exist_ok=True)
     height, width = frames[0].shape[:2]
     pixel_format = {"ffv1": "bgr0", "png": "rgb24"}.get(codec, "yuv420p")
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, rate=25)
+        stream = container.add_stream(codec, rate=rate, options=options or {})
         context = stream.codec_context
         context.width = width
         context.height = height
@@ -115,7 +120,7 @@ def write_video(path, frames, milliseconds=None, codec="ffv1", configure=None):
         for index, rgb in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")
             frame.time_base = Fraction(1, 1000)
-            frame.pts = milliseconds[index] if milliseconds else 40 * index
+            frame.pts = milliseconds[index] if milliseconds else 1000 * index // rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
@@ -129,6 +134,11 @@ def read_tree(directory):
     """Return the content of each file below `directory`, and None for each subdirectory."""
     paths = directory.rglob("*")
     return {path.relative_to(directory).as_posix(): path.read_bytes() if path.is_file() else None for path in paths}
+
+
+def read_images(directory):
+    """Return the content of each image that a command would read from `directory`."""
+    return {name: (directory / name).read_bytes() for name in list_image_names(directory)}
 
 
 def shows_face(path, green=255):

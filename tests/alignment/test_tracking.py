@@ -27,6 +27,10 @@ def test_bridges_only_short_gaps(missed_frame_count, expected_number):
     assert run_tracker([[(0, 0)], *[[]] * missed_frame_count, [(0, 0)]])[-1] == [expected_number]
 
 
+def test_ends_track_after_many_frames_that_are_one_tick_apart():
+    assert run_tracker([[(0, 0)], *[[]] * 20, [(0, 0.8)]], frame_rate=90_000)[-1] == [2]
+
+
 def test_links_consecutive_frames_at_low_frame_rate():
     assert run_tracker([[(0, 0)], [(5, 0)], [], [(5, 0)]], frame_rate=1) == [[1], [1], [], [2]]
 

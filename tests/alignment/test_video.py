@@ -9,6 +9,7 @@ import pytest
 
 from darface_plugin.alignment import tracks
 from darface_plugin.alignment.manifest import read_manifest
+from darface_plugin.alignment.video import open_video
 from darface_plugin.data import list_images
 from darface_plugin.errors import DArFaceError
 from tests.alignment.fakes import list_image_names, make_frame, read_tree, shows_face, write_video
@@ -16,15 +17,17 @@ from tests.alignment.fakes import list_image_names, make_frame, read_tree, shows
 ADA, BOB = 180, 255
 
 
-@pytest.fixture
-def align_video(run_align):
-    """`run_align` with the frames at their own size, which is faster."""
-    return lambda *arguments: run_align(*arguments, "--detection-size", 160)
-
-
 def make_walking_frames(count):
     """Two faces that move in opposite directions."""
     return [make_frame((8 + index % 80, 8, ADA), (120 - index % 80, 56, BOB)) for index in range(count)]
+
+
+def set_wide_pixels(stream):
+    stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+
+def get_last_rows(out):
+    return {row.source_file: row for row in read_manifest(out)}
 
 
 def test_writes_bounded_tracks_and_records_every_detection(run_align, tmp_path):
@@ -53,24 +56,135 @@ def test_uses_timestamps_and_ends_track_at_pause(align_video, tmp_path):
     assert [(row.track, row.timestamp) for row in rows] == [(1, 0), (1, 0.04), (1, 0.2), (3, 60)]
 
 
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-def test_applies_display_rotation(align_video, tmp_path, degrees):
+@pytest.mark.parametrize(
+    "degrees, flip", [(90, None), (180, None), (-90, None), (0, "hflip"), (0, "vflip"), (90, "hflip"), (90, "vflip")]
+)
+def test_applies_display_rotation_and_mirror(align_video, tmp_path, degrees, flip):
     if not hasattr(pytest.importorskip("av").VideoStream, "set_display_rotation"):
         pytest.skip("this PyAV cannot write a rotation")
-    frames = [np.rot90(make_frame((8, 8, BOB)), -degrees // 90)] * 2
-    write_video(tmp_path / "phone.mov", frames, codec="png", configure=lambda s: s.set_display_rotation(degrees))
+
+    def set_display_matrix(stream):
+        stream.set_display_rotation(degrees, hflip=flip == "hflip", vflip=flip == "vflip")
+
+    flipped = np.flip(make_frame((8, 8, BOB)), {"hflip": 1, "vflip": 0, None: ()}[flip])
+    write_video(
+        tmp_path / "phone.mov", [np.rot90(flipped, -degrees // 90)] * 2, codec="png", configure=set_display_matrix
+    )
     align_video(tmp_path / "phone.mov", tmp_path / "out")
     assert shows_face(tmp_path / "out" / "phone" / "track_0001" / "frame_000000.png")
     assert read_manifest(tmp_path / "out")[0].box == pytest.approx((8, 8, 40, 40), abs=1)
 
 
 def test_applies_pixel_aspect_ratio(align_video, tmp_path):
-    def set_wide_pixels(stream):
-        stream.codec_context.sample_aspect_ratio = Fraction(2)
-
     write_video(tmp_path / "cam.mov", [make_frame((8, 8, BOB))[:, ::2]] * 2, codec="png", configure=set_wide_pixels)
     align_video(tmp_path / "cam.mov", tmp_path / "out")
     assert read_manifest(tmp_path / "out")[0].box == pytest.approx((8, 8, 40, 40), abs=1)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_follows_pixel_aspect_ratio_that_changes_in_mid_stream(align_video, tmp_path, step):
+    frames = [make_frame((8, 8, BOB))] * 10
+    square = write_video(tmp_path / "square.h264", frames, codec="libx264")
+    narrow_frames = [frame[:, ::2] for frame in frames]
+    wide = write_video(tmp_path / "wide.h264", narrow_frames, codec="libx264", configure=set_wide_pixels)
+    (tmp_path / "cam.h264").write_bytes(b"".join(path.read_bytes() for path in [square, wide][::step]))
+    align_video(tmp_path / "cam.h264", tmp_path / "out")
+    assert [row.box_width for row in read_manifest(tmp_path / "out")[:-1]] == pytest.approx([32] * 20, abs=1)
+
+
+def test_aspect_ratio_option_stretches_only_frames_of_another_shape(align_video, tmp_path):
+    frame = make_frame((8, 8, BOB))[:90]
+    write_video(tmp_path / "in" / "full.mkv", [frame])
+    write_video(tmp_path / "in" / "half.mkv", [frame[:, ::2]])
+    assert align_video(tmp_path / "in", tmp_path / "out").count("pass --aspect-ratio 16:9") == 1
+    assert "pass --aspect-ratio" not in align_video(tmp_path / "in", tmp_path / "out", "--aspect-ratio", "16:9")
+    boxes = [row.box for row in read_manifest(tmp_path / "out") if row.box]
+    assert boxes == [pytest.approx((8, 8, 40, 40), abs=1)] * 2
+
+
+@pytest.mark.parametrize("text", ["wide", "16:0", "0", "nan", "1:9"])
+def test_rejects_invalid_aspect_ratio(align_video, tmp_path, text):
+    with pytest.raises(DArFaceError, match="--aspect-ratio: expected WIDTH:HEIGHT"):
+        align_video(tmp_path / "in", tmp_path / "out", "--aspect-ratio", text)
+
+
+@pytest.mark.parametrize("name, codec", [("cam.h264", "libx264"), ("cam.h265", "libx265")])
+def test_times_raw_stream_at_its_stated_rate(align_video, tmp_path, name, codec):
+    align_video(write_video(tmp_path / name, make_walking_frames(10), codec=codec, rate=10), tmp_path / "out")
+    assert max(row.timestamp for row in read_manifest(tmp_path / "out")[:-1]) == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("color_range", ["tv", "pc"])
+def test_converts_ycgco_frames(tmp_path, color_range):
+    av = pytest.importorskip("av")
+    red, green, blue = 200, 140, 100
+    black_level, scale = (16, 219 / 255) if color_range == "tv" else (0, 1)
+    ycgco = np.array([red + 2 * green + blue, 2 * green - red - blue, 2 * red - 2 * blue]) / 4
+    planes = np.tile((ycgco * scale + [black_level, 128, 128]).round().astype(np.uint8)[:, None, None], (1, 32, 32))
+    with av.open(str(tmp_path / "cam.mp4"), "w") as container:
+        parameters = f"colormatrix=YCgCo:qp=0:fullrange={'on' if color_range == 'pc' else 'off'}"
+        stream = container.add_stream("libx264", options={"x264-params": parameters})
+        stream.codec_context.width = stream.codec_context.height = 32
+        stream.codec_context.pix_fmt = "yuv444p"
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv444p")) + stream.encode())
+    with open_video(tmp_path / "cam.mp4") as video:
+        assert next(video.iterate_frames()).bgr[9, 9].tolist() == pytest.approx([blue, green, red], abs=2)
+
+
+def test_video_with_unusual_colour_matrix_does_not_stop_the_run(align_video, tmp_path):
+    for name in ("ICtCp", "YCgCo", "bt709"):
+        options = {"x264-params": f"colormatrix={name}"}
+        write_video(tmp_path / "in" / f"{name}.mp4", make_walking_frames(3), codec="libx264", options=options)
+    align_video(tmp_path / "in", tmp_path / "out")
+    rows = get_last_rows(tmp_path / "out")
+    assert rows["bt709.mp4"].status == "end_of_video" and rows["YCgCo.mp4"].status != "error"
+    assert rows["ICtCp.mp4"].status == "end_of_video" or "colour matrix 14" in rows["ICtCp.mp4"].message
+
+
+def test_wmv_with_longer_audio_is_intact(align_video, tmp_path):
+    av = pytest.importorskip("av")
+    with av.open(str(tmp_path / "cam.wmv"), "w") as container:
+        video = container.add_stream("wmv2", rate=25)
+        video.codec_context.height, video.codec_context.width = make_frame().shape[:2]
+        audio = container.add_stream("wmav2", rate=44_100, layout="mono")
+        audio.codec_context.bit_rate = 64_000
+        for rgb in make_walking_frames(5):
+            container.mux(video.encode(av.VideoFrame.from_ndarray(rgb, format="rgb24")))
+        samples = av.AudioFrame.from_ndarray(np.zeros((1, 3 * 44_100), np.float32), format="fltp", layout="mono")
+        samples.sample_rate = 44_100
+        samples.pts = 0
+        container.mux(video.encode() + audio.encode(samples) + audio.encode())
+    align_video(tmp_path / "cam.wmv", tmp_path / "out")
+    assert read_manifest(tmp_path / "out")[-1].status == "end_of_video"
+
+
+def test_reads_video_with_tag_that_is_not_utf8(align_video, tmp_path):
+    path = tmp_path / "cam.avi"
+    write_video(path, make_walking_frames(3), codec="mpeg4", configure=lambda s: s.metadata.update(title="cafe!"))
+    assert b"cafe!" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafe!", b"caf\xe9!"))
+    align_video(path, tmp_path / "out")
+    assert read_manifest(tmp_path / "out")[-1].status == "end_of_video"
+
+
+def test_tells_videos_that_are_being_written_from_damaged_ones(align_video, tmp_path):
+    source = tmp_path / "in"
+    mp4 = write_video(source / "recording.mp4", make_walking_frames(40), codec="libx264").read_bytes()
+    mkv = write_video(source / "recording.mkv", make_walking_frames(40)).read_bytes()
+    (source / "recording.mp4").write_bytes(mp4[: mp4.index(b"moov") - 4])
+    (source / "recording.mkv").write_bytes(mkv[: len(mkv) // 2])
+    damage_offset = mp4.index(b"moov") - 300
+    (source / "damaged.mp4").write_bytes(mp4[:damage_offset] + b"\xff" * 40 + mp4[damage_offset + 40 :])
+    output = align_video(source, tmp_path / "out")
+    rows = get_last_rows(tmp_path / "out")
+    assert "an MP4 without the index" in rows["recording.mp4"].message
+    assert rows["damaged.mp4"].message.startswith("a damaged video")
+    assert output.count("If it is still being written") == 2 and output.count("damaged video") == 1
+    assert "Replace or remove" not in output
+
+    (source / "recording.mp4").write_bytes(mp4)
+    align_video(source, tmp_path / "out")
+    assert get_last_rows(tmp_path / "out")["recording.mp4"].status == "end_of_video"
 
 
 def test_reports_sideways_video_without_rotation(align_video, tmp_path):
@@ -134,12 +248,6 @@ def test_resumes_interrupted_video_from_checkpoint(align_video, session, tmp_pat
     align_video(video, tmp_path / "out", "--frames-per-track", 2)
     assert session.call_count < fresh_call_count / 2
     assert read_tree(tmp_path / "out") == read_tree(tmp_path / "fresh")
-
-
-def test_replaced_video_leaves_no_old_tracks(align_video, tmp_path):
-    align_video(write_video(tmp_path / "cam.mkv", make_walking_frames(3)), tmp_path / "out")
-    align_video(write_video(tmp_path / "cam.mkv", [make_frame((8, 8, BOB))]), tmp_path / "out")
-    assert list_image_names(tmp_path / "out") == ["cam/track_0001/frame_000000.png"]
 
 
 def test_longer_video_takes_no_more_memory(align_video, tmp_path):

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from darface_plugin.alignment.manifest import HEADER, MANIFEST_NAME, ManifestRow, Status, encode_rows
 from darface_plugin.data.images import write_image
+from darface_plugin.data.source import hash_file
 from darface_plugin.data.template import TEMPLATE
 
 FRAME_RATE = 10
@@ -97,6 +98,7 @@ def write_tracks(root, labels, images, start_frames, widths, video_name="cam1", 
         write_image(root / output_file, image, sync=False)
         face = ManifestRow("/videos", f"{video_name}.mp4", content_hash, track=label + 1, box=(5, 5, 5 + width, 99))
         rows.append(face._replace(frame_index=frame_index, timestamp=frame_index / FRAME_RATE, output_file=output_file))
+        rows[-1] = rows[-1]._replace(output_hash=hash_file(root / output_file))
         for skipped in (frame_index + 1, frame_index + 2):
             rows.append(face._replace(frame_index=skipped, timestamp=skipped / FRAME_RATE, status=Status.SKIPPED))
     manifest = root / MANIFEST_NAME

@@ -1,5 +1,6 @@
 """Evaluation of directories that `darface align` wrote, with a fake detector."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,18 @@ def test_failures_are_the_source_files_with_no_output(run_align, tmp_path, optio
     run_align(*options)
     expected = ["ada/damaged.jpg"] if options else ["ada/damaged.jpg", "ada/empty.png"]
     assert find_acquisition_failures(tmp_path / "aligned" / "probes") == list(map(Path, expected))
+
+
+def test_failures_follow_a_renamed_or_deleted_identity(run_align, tmp_path):
+    for index, identity in enumerate(["ada", "bob", "eve"]):
+        write_image(tmp_path / "source" / identity / "face.png", fakes.make_photo(120, 160, 40, green=255 - index))
+        write_image(tmp_path / "source" / identity / "empty.png", fakes.make_photo(120, 160))
+    write_image(tmp_path / "source" / "grace" / "empty.png", fakes.make_photo(120, 160))
+    run_align()
+    (tmp_path / "aligned" / "ada").rename(tmp_path / "aligned" / "Ada L")
+    shutil.rmtree(tmp_path / "aligned" / "bob")
+    expected = [Path(identity, "empty.png") for identity in ("Ada L", "eve", "grace")]
+    assert find_acquisition_failures(tmp_path / "aligned") == expected
 
 
 def test_aligned_badges_with_one_stem_are_one_identity(run_align, tmp_path):

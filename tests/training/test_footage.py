@@ -116,6 +116,16 @@ def test_directory_without_a_manifest_has_the_same_split(tracks, tmp_path):
     assert [key.track - 1 for key in remaining.keys] == list(HELD_OUT_LABELS)
 
 
+def test_training_tracks_follow_the_corrections(tracks, tmp_path):
+    corrected = shutil.copytree(tracks, tmp_path / "corrected")
+    (corrected / ".replaced").mkdir()
+    (corrected / "cam1" / "track_0040").rename(corrected / ".replaced" / "track_0040")
+    (corrected / "cam1" / "track_0001" / "frame_000000.png").rename(corrected / "cam1" / "track_0002" / "moved.png")
+    result = footage.read_footage(corrected)
+    assert result.track_sizes[:3].tolist() == [4, 6, 5]
+    assert len(result.images) + len(result.held_out_tracks) == 195
+
+
 def test_python_api_judges_tracks_without_a_manifest(photos, tracks, tmp_path):
     shutil.copytree(tracks / "cam1", tmp_path / "copy")
     comparison = finetune(Recognizer(), photos, footage=tmp_path / "copy", steps=2, lr=0).comparison
