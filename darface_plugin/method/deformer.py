@@ -176,7 +176,8 @@ def _convert_to_module(network: Any, needs_gradient: bool) -> nn.Module:
     if isinstance(network, (list, tuple)):
         return nn.Sequential(*[_convert_to_module(stage, needs_gradient) for stage in network])
     if needs_gradient and hasattr(network, "differentiable_module"):
-        return network.differentiable_module
+        module = network.differentiable_module
+        return _FunctionModule(lambda images: module(images.to(network.device)).to(images.device))
     if not callable(network):
         remedy = "Load a model file with darface_plugin.models.load_model."
         raise make_input_error("network", "a module or a function", type(network).__name__, remedy)

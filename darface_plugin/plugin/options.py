@@ -74,8 +74,8 @@ def check_extensions(deformer: object, consistency_loss: object) -> None:
         remedy = "Pass AdversarialDeformer(extra_deformations=[...])."
         raise make_input_error("deformer", "an AdversarialDeformer", repr(deformer), remedy)
     try:
-        inspect.signature(deformer.search).bind("network", "images", "loss", local=0, step=None)
+        inspect.signature(deformer.search).bind("network", "images", "loss", local=0, generator=None, step=None)
     except TypeError as error:
         remedy = "Define it as search(self, network, images, loss, **options), and pass the options on to super()."
         subject = f"{type(deformer).__name__}.search"
-        raise make_input_error(subject, "a method that takes `local` and `step`", error, remedy) from None
+        raise make_input_error(subject, "a method that takes `local`, `generator` and `step`", error, remedy) from None

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
 from torch import Tensor
 
 from darface_plugin.data.folders import list_images
-from darface_plugin.data.images import read_image, to_model_input, write_image
+from darface_plugin.data.images import read_image, to_model_input, write_contact_sheet
 from darface_plugin.errors import make_input_error
 from darface_plugin.method.camera import CameraDamage
 from darface_plugin.method.config import DArFaceConfig
@@ -20,15 +20,6 @@ from darface_plugin.method.deformer import AdversarialDeformer
 from darface_plugin.method.quality import QualityAugment
 
 MAX_COLUMN_COUNT = 12
-GAP_PIXELS = 4
-CAPTION_WIDTH = 76
-
-
-def preview_files(paths: Sequence[Path], config: DArFaceConfig, output_path: Path) -> tuple[int, int]:
-    """Preview evenly spaced images from files and directories. Return the numbers of images shown and found."""
-    images, found_count = read_preview_images(paths, output_path)
-    save_preview(images, AdversarialDeformer(config), output_path)
-    return len(images), found_count
 
 
 def read_preview_images(paths: Sequence[Path], output_path: Path) -> tuple[Tensor, int]:
@@ -53,31 +44,47 @@ def save_preview(images: Tensor, deformer: AdversarialDeformer, output_path: Pat
     normalization = config.make_normalization()
     rows = {"clean": images}
     for name, local_count in _list_view_kinds(config, len(images)).items():
-        views = deformer(None, normalization.apply(images), torch.sum, local_count, generator)
+        views, _ = deformer.search(None, normalization.apply(images), torch.sum, local=local_count, generator=generator)
         rows[name] = normalization.invert(views)
     camera = config.make_camera_damage() if config.camera_views or config.camera_clean else CameraDamage()
     rows["camera"] = camera(images, generator)
     if config.quality_probability:
         rows["quality"] = QualityAugment(config.quality_probability, config.quality_side)(images, generator)
-    write_contact_sheet(rows, output_path)
+    write_rows(rows, output_path)
+
+
+def save_search_preview(
+    images: Tensor, config: DArFaceConfig, model: Callable[[Tensor], Tensor], output_path: Path
+) -> dict[str, float]:
+    """Write a random and a searched view of each image, with their cosines to it. Return each row's mean cosine.
+
+    There are no labels, so the search lowers that cosine.
+    """
+    deformer = AdversarialDeformer(dataclasses.replace(config, pixel_mean=None, pixel_std=None, bgr=False))
+    clean_embeddings = model(images)
+
+    def compute_loss(embeddings: Tensor) -> Tensor:
+        return -F.cosine_similarity(embeddings, clean_embeddings)
+
+    rows = {"clean": images}
+    cosines = {}
+    for kind, local_count in _list_view_kinds(config, len(images)).items():
+        for name, network in ((f"{kind}, random", None), (f"{kind}, searched", model)):
+            generator = torch.Generator().manual_seed(config.seed or 0)
+            rows[name], _ = deformer.search(network, images, compute_loss, local=local_count, generator=generator)
+            cosines[name] = -compute_loss(model(rows[name]))
+    captions = [[f"cosine {cosine:.2f}" for cosine in row] for row in cosines.values()]
+    write_rows(rows, output_path, captions=[[], *captions])
+    return {name: float(row.mean()) for name, row in cosines.items()}
+
+
+def write_rows(rows: Mapping[str, Tensor], output_path: Path, captions: Sequence[Sequence[str]] = ()) -> None:
+    """Write a contact sheet with one named row for each batch of RGB images in [-1, 1]."""
+    pixels = [((images + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu() for images in rows.values()]
+    write_contact_sheet(output_path, [list(row.numpy()) for row in pixels], row_names=list(rows), captions=captions)
 
 
 def _list_view_kinds(config: DArFaceConfig, image_count: int) -> dict[str, int]:
     """Return each kind of view that the recipe has, with the deformer's argument `local` that makes it."""
     kinds = {"global": 0, "local": image_count}
     return {name: local_count for (name, local_count), ratio in zip(kinds.items(), config.ratios[1:]) if ratio}
-
-
-def write_contact_sheet(rows: Mapping[str, Tensor], output_path: Path) -> None:
-    """Write one captioned row for each batch of images in [-1, 1]. The batches have the same length."""
-    write_image(output_path, np.concatenate([_render_row(caption, views) for caption, views in rows.items()]))
-
-
-def _render_row(caption: str, images: Tensor) -> np.ndarray:
-    """Return `images` side by side after `caption`, as uint8 RGB."""
-    tiles = F.pad(images, (0, GAP_PIXELS, GAP_PIXELS // 2, GAP_PIXELS // 2), value=1)
-    row = F.pad(torch.cat(list(tiles), dim=2), (CAPTION_WIDTH, 0), value=1).permute(1, 2, 0)
-    pixels = ((row + 1) * 127.5).round().clamp(0, 255).byte().contiguous().cpu().numpy()
-    image = Image.fromarray(pixels)
-    ImageDraw.Draw(image).text((6, len(pixels) // 2 - 6), caption, fill="black")
-    return np.asarray(image)

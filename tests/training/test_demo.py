@@ -2,17 +2,20 @@
 
 import json
 import math
+import re
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from darface_plugin import DArFaceConfig, DArFaceError
 from darface_plugin._utils.overrides import parse_variants
 from darface_plugin.data.images import read_image, write_image
+from darface_plugin.models.small import SmallNet
 from darface_plugin.training.demo import data, summary
 from tests.support import run_darface
 
@@ -141,12 +144,27 @@ def test_a_preview_has_a_column_for_each_image_and_a_row_for_each_view(faces_dir
     out = tmp_path / "sheet.png"
     run_darface("preview", *files, "--set", "quality_probability=0", "--out", out)
     sheet = read_image(out, None)
-    assert sheet.shape == (4 * 116, 76 + 2 * 116, 3)
-    tiles = [sheet[2 + 116 * row :][:112, 192:304] for row in range(3)]
+    assert (len(sheet), sheet.shape[1] // 116) == (4 * 116, 2)
+    tiles = [sheet[116 * row :][:112, -116:-4] for row in range(3)]
     assert [np.array_equal(tile, read_image(files[1])) for tile in tiles] == [True, False, False]
     assert "12 of 40 images" in run_darface("preview", faces_directory / "train", "--out", out)
     with pytest.raises(DArFaceError, match="one of the images"):
         run_darface("preview", *files, "--out", files[0])
+
+
+@pytest.mark.parametrize("recipe", ["darface", "paper"])
+@pytest.mark.parametrize("suffix", [".pt", ".onnx"])
+def test_a_preview_with_a_model_shows_searched_views_that_are_harder(faces_directory, tmp_path, recipe, suffix):
+    torch.manual_seed(0)
+    torch.save(SmallNet().state_dict(), tmp_path / "model.pt")
+    if suffix == ".onnx":
+        run_darface("export", tmp_path / "model.pt", "--out", tmp_path / "model.onnx")
+    options = "--model", tmp_path / f"model{suffix}", "--set", f"recipe={recipe}", "--out", tmp_path / "sheet.png"
+    output = run_darface("preview", faces_directory / "train", *options)
+    cosines = {name: float(value) for name, value in re.findall(r"image \((.*)\): (.*)", output)}
+    assert list(cosines) == ["global, random", "global, searched", "local, random", "local, searched"]
+    assert cosines["global, searched"] < cosines["global, random"] < 1
+    assert len(read_image(tmp_path / "sheet.png", None)) // 116 == 5
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
 
 from darface_plugin._utils import distributed
 from darface_plugin._utils.files import atomic_write, make_writable_directory, write_json
@@ -20,6 +19,7 @@ from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.embedding import module_embedder
 from darface_plugin.evaluation.folder import FaceSet, evaluate_folder
 from darface_plugin.evaluation.layout import compute_digest
+from darface_plugin.evaluation.report import create_console
 from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.method.deformer import AdversarialDeformer
 from darface_plugin.models.weights import to_plain_state_dict
@@ -80,7 +80,7 @@ def run_study(
     device = distributed.get_device()
     precision = "bfloat16" if loop.uses_bfloat16(device) else "float32"
     image_count = len(training_set.labels)
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = create_console()
     console.print(
         f"Training on {image_count:,} images of {training_set.identity_count:,} identities from "
         f"{training_directory or data.CREDIT}: {step_count:,} steps at batch size {batch_size} "

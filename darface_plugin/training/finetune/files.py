@@ -17,7 +17,7 @@ from darface_plugin.models.loading import read_model_file
 from darface_plugin.models.metadata import check_output_path, is_onnx, make_metadata, write_onnx_file
 from darface_plugin.models.onnx.interpreter import OnnxNetwork, make_trainable_network
 from darface_plugin.models.weights import write_weights_file
-from darface_plugin.plugin.preview import read_preview_images, write_contact_sheet
+from darface_plugin.plugin.preview import read_preview_images, write_rows
 from darface_plugin.training.finetune import finetune
 from darface_plugin.training.finetune.comparison import make_comparison_table
 from darface_plugin.training.finetune.footage import read_footage
@@ -97,5 +97,5 @@ def preview_damage(
         "camera": camera_damage(images, torch.Generator().manual_seed(config.seed)),
         "footage": to_model_input(footage.images[footage_indices]),
     }
-    write_contact_sheet(rows, output_path)
+    write_rows(rows, output_path)
     return camera_damage.side
