@@ -1,9 +1,12 @@
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from tests import simulated_cuda
 
 ROOT = Path(__file__).resolve().parents[1]
 UPSTREAM = Path(os.environ.get("ARCFACE_TORCH", ROOT / ".upstream" / "arcface_torch")).resolve()
@@ -15,15 +18,22 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("upstream") and not (UPSTREAM / "train_v2.py").exists():
         pytest.skip("needs arcface_torch: set ARCFACE_TORCH")
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)
-def enable_experimental_gpu_paths(request, monkeypatch):
-    """The CUDA tests also cover the code paths that are off by default."""
-    if request.node.get_closest_marker("cuda"):
+def provide_cuda_device(request, monkeypatch):
+    """Run a test marked `cuda` with the experimental paths, on the GPU or else on the simulated device.
+
+    `cuda(simulated=False)` marks a test that needs a real GPU.
+    """
+    marker = request.node.get_closest_marker("cuda")
+    is_simulated = marker is not None and not torch.cuda.is_available()
+    if is_simulated and not (simulated_cuda.IS_SUPPORTED and marker.kwargs.get("simulated", True)):
+        pytest.skip("needs a GPU")
+    if marker:
         monkeypatch.setenv("DARFACE_EXPERIMENTAL_GPU", "1")
+    with simulated_cuda.simulate_cuda() if is_simulated else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

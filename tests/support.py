@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from darface_plugin.cli import app
 from darface_plugin.host.compat.cpu import get_cuda_redirects
+from tests import simulated_cuda
 
 MINI_HOST = Path(__file__).with_name("mini_host")
 
@@ -38,6 +39,8 @@ def run_on_ranks(world_size, function, *arguments, host=None, cuda=False):
 
 def _run_rank(rank, world_size, store, host, cuda, function, arguments):
     torch.set_num_threads(1)
+    if cuda and simulated_cuda.is_simulated():
+        simulated_cuda.start_simulation()
     if not cuda:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         for redirect in get_cuda_redirects():

@@ -16,6 +16,7 @@ from darface_plugin.data import FaceLoader, RecordIO, open_source
 from darface_plugin.errors import DArFaceError
 from tests.conftest import ROOT
 from tests.data.sets import FORMATS, RECORDIO_SETS, encode_image, load_expected, make_image, write_files, write_records
+from tests.simulated_cuda import is_simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
 
@@ -195,7 +196,7 @@ def test_impossible_settings_are_refused(settings):
 def test_prefetched_batches_equal_the_cpus_while_the_gpu_lags(tmp_path, workers):
     source = write_numbered_dataset(tmp_path)
     batches = []
-    busy = torch.eye(4096, device="cuda")
+    busy = torch.eye(4 if is_simulated() else 4096, device="cuda")
     for images, labels in make_loader(source, 4, workers, device="cuda"):
         assert images.is_cuda and labels.is_cuda and labels.dtype == torch.int64
         for _ in range(10):

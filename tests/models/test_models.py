@@ -244,7 +244,7 @@ def test_uses_a_gpu_and_gives_the_figures_of_the_cpu(tmp_path, monkeypatch):
     torch.save(SmallNet().state_dict(), tmp_path / "demo.pt")
     gpu_model = load_model(tmp_path / "demo.pt")
     cpu_model = load_model(tmp_path / "demo.pt", device="cpu")
-    assert gpu_model(IMAGES).is_cuda
+    assert gpu_model(IMAGES.cuda()).is_cuda
     assert "device cuda" in gpu_model.format_description()
     assert torch.allclose(gpu_model(IMAGES).cpu(), cpu_model(IMAGES), atol=1e-5)
 

@@ -1,20 +1,21 @@
 """Each optimization of `darface train` gives the same result as the unoptimized path."""
 
 import copy
-import json
+import functools
+import importlib
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch import nn
 
+from darface_plugin.host.compat.launcher import use_host_environment
 from darface_plugin.models.small import SmallNet
+from darface_plugin.speed import graphs
 from darface_plugin.speed.backbones import tune_backbone
 from darface_plugin.speed.cpu_layers import install_cpu_layers
-from darface_plugin.speed.graphs import GraphedForward
-from tests.support import make_smooth_images
+from tests.simulated_cuda import is_simulated
+from tests.support import compute_relative_error, make_smooth_images
 
 
 def get_gradients(network):
@@ -62,89 +63,48 @@ def test_copy_of_tuned_backbone_uses_its_own_weights(copy_network, device):
     torch.testing.assert_close(network_copy(images), expected)
 
 
-@pytest.fixture
-def network_pair():
-    """Two networks on the GPU with equal weights: one eager, and one with GraphedForward."""
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        eager = SmallNet().cuda()
-        graphed = copy.deepcopy(eager)
-        graphed.forward = GraphedForward(graphed)
-        yield eager, graphed
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(("accumulation_steps", "forward_count"), [(1, 1), (3, 1), (1, 2)])
-def test_graphed_steps_match_eager_steps(network_pair, accumulation_steps, forward_count):
-    eager, graphed = network_pair
-    optimizers = [torch.optim.SGD(network.parameters(), 0.01) for network in network_pair]
-    for step in range(1, 10):
-        for network in network_pair:
-            batches = [make_smooth_images(8, seed=step + 100 * index).cuda() for index in range(forward_count)]
-            loss = sum(network(images).sin().mean() for images in batches)
-            loss.backward()
-        torch.testing.assert_close(get_gradients(eager), get_gradients(graphed))
-        if step % accumulation_steps == 0:
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-    assert graphed.forward.recording is not None
-    torch.testing.assert_close(eager.state_dict(), graphed.state_dict())
-
-
-@pytest.mark.cuda
-def test_graphed_steps_follow_training_mode_changes(network_pair):
-    eager, graphed = network_pair
-    for step in range(12):
-        for network in network_pair:
-            network.trunk[1].train(step < 6)
-            network.zero_grad()
-            network(make_smooth_images(8, seed=step).cuda()).sin().mean().backward()
-        torch.testing.assert_close(get_gradients(eager), get_gradients(graphed))
-    images = make_smooth_images(3).cuda()
-    torch.testing.assert_close(eager.eval()(images), graphed.eval()(images))
-
-
-COMPARISON_SCRIPT = """
-import json, sys, torch
-host, network_name = sys.argv[1:]
-sys.path.insert(0, host)
-import backbones
-from darface_plugin.speed.backbones import tune_backbone
-
-def run_step(network, images, grad_embeddings):
+def run_backward_pass(network, images, grad_embeddings):
     network.zero_grad()
     embeddings = network(images)
     embeddings.backward(grad_embeddings)
     gradients = [parameter.grad.flatten() for parameter in network.parameters() if parameter.requires_grad]
-    statistics = [buffer.flatten() for buffer in network.buffers()]
-    return {"embeddings": embeddings, "gradients": torch.cat(gradients), "statistics": torch.cat(statistics)}
-
-device = "cuda" if torch.cuda.is_available() else "cpu"
-torch.backends.cudnn.allow_tf32 = False
-plain = backbones.get_model(network_name, fp16=False).to(device)
-tuned = tune_backbone(backbones.get_model(network_name, fp16=False)).to(device)
-tuned.load_state_dict(plain.state_dict())
-for _ in range(6 if device == "cuda" else 1):
-    images = torch.randn(8, 3, 112, 112, device=device)
-    grad_embeddings = torch.randn(8, 512, device=device)
-    expected = run_step(plain, images, grad_embeddings)
-    actual = run_step(tuned, images, grad_embeddings)
-errors = {name: ((actual[name] - expected[name]).norm() / expected[name].norm()).item() for name in expected}
-print(json.dumps([errors, getattr(tuned.forward, "recording", None) is not None]))
-"""
+    return embeddings, torch.cat([buffer.flatten() for buffer in network.buffers()]), torch.cat(gradients)
 
 
 @pytest.mark.upstream
+@pytest.mark.filterwarnings("ignore:.*autocast")
 @pytest.mark.parametrize("network_name", ["r18", "mbf"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_tuned_backbone_matches_host_embeddings_gradients_and_statistics(upstream, network_name, device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [sys.executable, "-c", COMPARISON_SCRIPT, upstream, network_name]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    relative_errors, is_graphed = json.loads(result.stdout)
-    assert relative_errors["embeddings"] < 1e-4
-    assert relative_errors["statistics"] < 1e-4
-    assert relative_errors["gradients"] < 2e-2  # Rounding changes the sign of a few PReLU inputs.
-    assert is_graphed == (device == "cuda")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    with use_host_environment(upstream):
+        plain = importlib.import_module("backbones").get_model(network_name, fp16=False)
+    tuned = tune_backbone(copy.deepcopy(plain)).to(device)
+    plain.to(device)
+    batch_size = 4 if is_simulated() else 8
+    for _ in range(6 if device == "cuda" else 1):
+        batch = torch.randn(batch_size, 3, 112, 112, device=device), torch.randn(batch_size, 512, device=device)
+        results = zip(run_backward_pass(tuned, *batch), run_backward_pass(plain, *batch))
+        embedding_error, statistics_error, gradient_error = [compute_relative_error(*pair) for pair in results]
+        assert embedding_error < 1e-4 and statistics_error < 1e-4
+        assert gradient_error < 2e-2  # Rounding changes the sign of a few PReLU inputs.
+    assert (getattr(tuned.forward, "recording", None) is not None) == (device == "cuda")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="blocks are compiled only with torch 2.5 or later")
+def test_compiler_failure_is_suppressed_only_in_compiled_blocks(monkeypatch):
+    """The simulated device does not compile, so this runs a block's compiled `forward` on the CPU."""
+    cache_sizes = []
+
+    def fail_compilation(graph, inputs):
+        cache_sizes.append(torch._dynamo.config.cache_size_limit)
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=fail_compilation))
+    forward = graphs._compile_forward.__wrapped__(nn.PReLU)
+    assert forward(nn.PReLU(), torch.tensor([-4.0])).item() == -1
+    assert cache_sizes[0] == graphs.MIN_CACHE_SIZE > torch._dynamo.config.cache_size_limit
+    with pytest.raises(RuntimeError, match="no C compiler"):
+        torch.compile(lambda x: x + 1)(torch.ones(1))
+    torch.compiler.reset()

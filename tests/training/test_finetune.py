@@ -267,7 +267,7 @@ def test_gpu_tuning_gives_the_update_of_the_cpu(trained_network, caplog):
 
 
 @pytest.mark.upstream
-@pytest.mark.cuda
+@pytest.mark.cuda(simulated=False)
 def test_finetunes_the_graph_of_an_r50_on_a_gpu(upstream, faces, tmp_path, monkeypatch):
     # An untrained network cannot separate identities.
     monkeypatch.setattr(images, "cluster_embeddings", lambda embeddings, _: [[i] for i in range(len(embeddings))])
