@@ -158,7 +158,7 @@ def test_a_preview_with_a_model_shows_searched_views_that_are_harder(faces_direc
     torch.manual_seed(0)
     torch.save(SmallNet().state_dict(), tmp_path / "model.pt")
     if suffix == ".onnx":
-        run_darface("export", tmp_path / "model.pt", "--out", tmp_path / "model.onnx")
+        run_darface("export", tmp_path / "model.pt", tmp_path / "model.onnx")
     options = "--model", tmp_path / f"model{suffix}", "--set", f"recipe={recipe}", "--out", tmp_path / "sheet.png"
     output = run_darface("preview", faces_directory / "train", *options)
     cosines = {name: float(value) for name, value in re.findall(r"image \((.*)\): (.*)", output)}
