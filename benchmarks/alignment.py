@@ -23,8 +23,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from darface_plugin.alignment.faces import compute_iou
 from darface_plugin.alignment.manifest import HEADER, MANIFEST_NAME, ManifestRow, Status, encode_rows, read_manifest
+from darface_plugin.alignment.scrfd import compute_iou
 from darface_plugin.data import list_images
 from darface_plugin.data.source import sample_indices
 from darface_plugin.models.onnx.sessions import open_session

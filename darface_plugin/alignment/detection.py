@@ -1,4 +1,8 @@
-"""Face detection at several scales, since one pass of the detector covers a limited range of face sizes."""
+"""Face detection at several scales and orientations, since one pass covers a limited range of both.
+
+The detector often finds a face that is rotated by 90, 180 or 270 degrees, but with the landmarks of an upright one, so
+the aligned image is unusable. It scores an upright face highest, so comparing the four rotations gives the orientation.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from darface_plugin._utils.imports import import_opencv
-from darface_plugin.alignment.faces import DUPLICATE_IOU, Face, compute_iou, sort_by_score, suppress_duplicates
-from darface_plugin.alignment.scrfd import Scrfd
+from darface_plugin.alignment.scrfd import DUPLICATE_IOU, Face, Scrfd, compute_iou, sort_by_score, suppress_duplicates
 
 cv2 = import_opencv()
 
@@ -25,6 +28,15 @@ MIN_COARSE_FACE_WIDTH = 32  # In the detector's input. A finer pass gives better
 PROPOSAL_SCALE = 0.5
 PROPOSAL_THRESHOLD = 0.04
 PROPOSAL_PATCH_SIDE = 160  # With less context, the detector misses some faces that a full pass finds.
+
+PATCH_SIDE = 96
+MAX_UPRIGHT_ROLL_DEGREES = 45
+
+CONFIDENT_SCORE = 0.78  # Rotated faces score less in a whole image.
+UPRIGHT_PATCH_SCORE = 0.6  # Rotated faces score less in a patch.
+MIN_ROTATED_SCORE = 0.5
+MIN_SCORE_GAIN_TO_ROTATE = 0.2
+MIN_SCORE_GAIN_TO_REJECT = 0.1
 
 
 class DetectionPass(NamedTuple):
@@ -109,21 +121,21 @@ def confirm_proposals(detector: Scrfd, bgr: np.ndarray, side: int, proposals: li
     faces = []
     for proposal in proposals:
         patch_scale = min(scale, PROPOSAL_PATCH_SIDE / (2 * max(proposal.size.max(), 1)))
-        patch, patch_to_image = extract_patch(bgr, proposal.center, patch_scale, PROPOSAL_PATCH_SIDE)
+        patch, patch_to_image = extract_patch(bgr, proposal.centre, patch_scale, PROPOSAL_PATCH_SIDE)
         for face in detector.detect(patch, SCORE_THRESHOLD):
             # The border of the patch can cut a neighbouring face, which has a proposal of its own.
-            if np.abs(face.center - PROPOSAL_PATCH_SIDE / 2).max() < PROPOSAL_PATCH_SIDE / 6:
+            if np.abs(face.centre - PROPOSAL_PATCH_SIDE / 2).max() < PROPOSAL_PATCH_SIDE / 6:
                 faces.append(face.transform(patch_to_image))
     return sort_by_score(faces)
 
 
-def extract_patch(bgr: np.ndarray, center: np.ndarray, scale: float, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return a square of `side` pixels around `center`, resized by `scale`, and the (2, 3) matrix back to `bgr`."""
-    origin = center - (side - 1) / (2 * scale)
+def extract_patch(bgr: np.ndarray, centre: np.ndarray, scale: float, side: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a square of `side` pixels around `centre`, resized by `scale`, and the (2, 3) matrix back to `bgr`."""
+    origin = centre - (side - 1) / (2 * scale)
     patch_to_image = np.column_stack([np.eye(2) / scale, origin])
     # Sampling a large face at several times the size and averaging prevents aliasing.
     oversampling = min(4, math.ceil(0.5 / scale))
-    sample_origin = center - (side * oversampling - 1) / (2 * scale * oversampling)
+    sample_origin = centre - (side * oversampling - 1) / (2 * scale * oversampling)
     sample_to_image = np.column_stack([np.eye(2) / (scale * oversampling), sample_origin])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     samples = cv2.warpAffine(bgr, sample_to_image, (side * oversampling, side * oversampling), flags=flags)
@@ -140,3 +152,70 @@ def resize_image(bgr: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]
         bgr = cv2.resize(bgr, (bgr.shape[1] // 2, bgr.shape[0] // 2), interpolation=cv2.INTER_LINEAR)
         scale *= 2
     return cv2.resize(bgr, size, interpolation=cv2.INTER_LINEAR), exact_scale
+
+
+def is_clearly_upright(face: Face) -> bool:
+    """Return whether the detection is good enough to need no further check."""
+    return face.score >= CONFIDENT_SCORE and _has_upright_landmarks(face)
+
+
+def extract_face_patch(bgr: np.ndarray, face: Face) -> np.ndarray:
+    """Return the input of `estimate_quarter_turns`: a square around `face`, of twice its size."""
+    scale = PATCH_SIDE / (2 * max(face.size.max(), 1))
+    return extract_patch(bgr, face.centre, scale, PATCH_SIDE)[0]
+
+
+def estimate_quarter_turns(detector: Scrfd, patch: np.ndarray) -> int | None:
+    """Return the number of counter-clockwise quarter turns that make the face in `patch` upright.
+
+    The result is None if another orientation scores higher than the current one, but not conclusively.
+    """
+    current_score = _score_patch(detector, patch)
+    if current_score >= UPRIGHT_PATCH_SCORE:
+        return 0
+    scores = {turns: _score_patch(detector, rotate_image(patch, turns)) for turns in (1, 2, 3)}
+    best_turns = max(scores, key=lambda turns: scores[turns])
+    gain = scores[best_turns] - current_score
+    if scores[best_turns] >= MIN_ROTATED_SCORE and gain > MIN_SCORE_GAIN_TO_ROTATE:
+        return best_turns
+    return None if gain > MIN_SCORE_GAIN_TO_REJECT else 0
+
+
+def find_rotated_face(detector: Scrfd, bgr: np.ndarray, min_score: float) -> int:
+    """Return the quarter turns after which `bgr` has a large, upright face that scores above `min_score`, or 0."""
+    preview, _ = resize_image(bgr, COARSE_SIDE / max(bgr.shape[:2]))
+    best_turns = 0
+    for turns in (1, 2, 3):
+        for face in run_pass(detector, rotate_image(preview, turns), DetectionPass(COARSE_SIDE, margin=0.125)):
+            if face.score > min_score and _has_upright_landmarks(face):
+                best_turns = turns
+                min_score = face.score
+    return best_turns
+
+
+def rotate_image(image: np.ndarray, quarter_turns: int) -> np.ndarray:
+    """Rotate `image` counter-clockwise."""
+    return np.ascontiguousarray(np.rot90(image, quarter_turns))
+
+
+def undo_rotation(face: Face, rotated_shape: tuple[int, ...], quarter_turns: int) -> Face:
+    """Map a `face` of an image that `rotate_image` returned to the original image."""
+    height, width = rotated_shape[:2]
+    for _ in range(quarter_turns):
+        face = face.transform(np.array([[0, -1, height - 1], [1, 0, 0]]))
+        height, width = width, height
+    return face
+
+
+def _score_patch(detector: Scrfd, patch: np.ndarray) -> float:
+    """Return the score of an upright face that fills the centre of `patch`, or 0."""
+    for face in detector.detect(patch, threshold=0.05):
+        is_centred = np.abs(face.centre - PATCH_SIDE / 2).max() < PATCH_SIDE / 4
+        if is_centred and face.size.max() > PATCH_SIDE / 4:
+            return face.score if _has_upright_landmarks(face) else 0
+    return 0
+
+
+def _has_upright_landmarks(face: Face) -> bool:
+    eyes_to_mouth = face.landmarks[3:].mean(0) - face.landmarks[:2].mean(0)
+    return abs(np.degrees(np.arctan2(*eyes_to_mouth))) < MAX_UPRIGHT_ROLL_DEGREES

@@ -109,17 +109,9 @@ def read_manifest(output_directory: PathLike) -> list[ManifestRow]:
 
 
 def iterate_manifest(output_directory: PathLike, offset: int = 0) -> Iterator[tuple[ManifestRow | None, range]]:
-    """Read a manifest in constant memory.
+    """Like `read_manifest`, but in constant memory, with checkpoints, and from the row at byte `offset` on.
 
-    Args:
-        output_directory: The directory that contains `_manifest.csv`.
-        offset: The byte at which the first row to read starts, or 0 for all rows.
-
-    Yields:
-        Each row with its byte range in the file. The row is None for a last row that was written only in part.
-
-    Raises:
-        DArFaceError: If the manifest is missing or malformed.
+    Yields each row with its byte range in the file. The row is None for a last row that was written only in part.
     """
     path = Path(output_directory, MANIFEST_NAME)
     try:
@@ -147,14 +139,7 @@ def iterate_manifest(output_directory: PathLike, offset: int = 0) -> Iterator[tu
 
 
 def encode_rows(rows: Iterable[ManifestRow]) -> bytes:
-    """Format `rows` as CSV. A manifest is `HEADER` followed by these bytes.
-
-    Args:
-        rows: The rows to format.
-
-    Returns:
-        One UTF-8 record for each row.
-    """
+    """Format `rows` as UTF-8 CSV. A manifest is `HEADER` followed by these bytes."""
     text = io.StringIO()
     csv.writer(text).writerows(_format_row(row) for row in rows)
     return text.getvalue().encode("utf-8", "surrogateescape")

@@ -26,7 +26,7 @@ from darface_plugin._utils.imports import import_opencv
 from darface_plugin.alignment import manifest
 from darface_plugin.alignment.manifest import MANIFEST_NAME, NO_FACE_LIST, ManifestRow, Status
 from darface_plugin.data.folders import CONTACT_SHEET, ImageDirectory
-from darface_plugin.data.images import FACE_SIZE, MAX_FILE_BYTES, decode_bgr
+from darface_plugin.data.images import MAX_FILE_BYTES, decode_bgr, read_image, write_contact_sheet
 from darface_plugin.data.source import hash_file, read_file, sample_indices
 from darface_plugin.errors import DArFaceError, make_input_error
 
@@ -182,8 +182,7 @@ class OutputDirectory:
         write_json(obsolete_hashes, journal_path)
         self._rewrite_manifest(new_keys)
 
-        for name in ImageDirectory(self.path / BACKUP_DIRECTORY).list_names() if self._has_backups() else []:
-            backup_path = self.path / BACKUP_DIRECTORY / name
+        for backup_path in self._list_backups():
             self._backups_by_hash[hash_file(backup_path)].append(backup_path)
         obsolete_outputs = obsolete_hashes.items() - set(self.list_outputs())
         for name in ImageDirectory(self.path).list_names() if obsolete_outputs else []:
@@ -220,11 +219,10 @@ class OutputDirectory:
 
     def prune(self) -> None:
         """Delete `BACKUP_DIRECTORY`."""
-        if self._has_backups():
-            self.pruned_count = len(ImageDirectory(self.path / BACKUP_DIRECTORY).list_names())
-            with self._report_write_errors():
-                shutil.rmtree(self.path / BACKUP_DIRECTORY)
-            self.backup_paths.clear()
+        self.pruned_count = len(self._list_backups())
+        self.backup_paths.clear()
+        with self._report_write_errors(), contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.path / BACKUP_DIRECTORY)
 
     def finish(self) -> None:
         """Sort the manifest, and derive the two lists and the contact sheet from it."""
@@ -244,8 +242,9 @@ class OutputDirectory:
             (self.path / MULTIPLE_FACES_LIST).unlink(missing_ok=True)
         self._write_contact_sheet()
 
-    def _has_backups(self) -> bool:
-        return (self.path / BACKUP_DIRECTORY).is_dir()
+    def _list_backups(self) -> list[Path]:
+        directory = self.path / BACKUP_DIRECTORY
+        return list(ImageDirectory(directory).iterate_paths()) if directory.is_dir() else []
 
     def _is_recorded_face(self, name: str) -> bool:
         """Return whether the image `name` has the content of a face that the manifest listed before this run."""
@@ -319,16 +318,12 @@ class OutputDirectory:
         tiles = []
         for index in sample_indices(len(names), SHEET_COLUMN_COUNT * SHEET_ROW_COUNT):
             with contextlib.suppress(DArFaceError):  # The user may have deleted or moved the face.
-                image = decode_bgr(read_file(self.path / names[index], MAX_FILE_BYTES), "")
-                tiles.append(cv2.resize(image, (FACE_SIZE, FACE_SIZE)))
-        if not tiles:
+                tiles.append(read_image(self.path / names[index]))
+        rows = [tiles[start : start + SHEET_COLUMN_COUNT] for start in range(0, len(tiles), SHEET_COLUMN_COUNT)]
+        if rows:
+            write_contact_sheet(self.path / CONTACT_SHEET, rows)
+        else:
             (self.path / CONTACT_SHEET).unlink(missing_ok=True)
-            return
-        column_count = min(SHEET_COLUMN_COUNT, len(tiles))
-        tiles += [np.full_like(tiles[0], 255)] * (-len(tiles) % column_count)
-        rows = [np.hstack(tiles[start : start + column_count]) for start in range(0, len(tiles), column_count)]
-        with atomic_write(self.path / CONTACT_SHEET) as file:
-            file.write(cv2.imencode(".jpg", np.vstack(rows))[1].tobytes())
 
     @contextlib.contextmanager
     def _report_write_errors(self) -> Iterator[None]:

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from darface_plugin.alignment import detection, orientation
-from darface_plugin.alignment.faces import Face, suppress_duplicates
-from darface_plugin.alignment.options import AlignmentOptions
-from darface_plugin.alignment.scrfd import Scrfd
+from darface_plugin.alignment import AlignmentOptions, detection
+from darface_plugin.alignment.scrfd import Face, Scrfd, suppress_duplicates
 from darface_plugin.data.images import JPEG_SIGNATURE, decode_bgr, read_longer_side, resize_face
 from darface_plugin.data.template import TEMPLATE, align_face
 
@@ -53,7 +51,7 @@ class _Photo:
         reduction = max(value for value in supported_reductions if value <= max(1, max_reduction))
         if reduction not in self._images:
             self._images[reduction] = decode_bgr(self._data, "", exif=True, reduction=reduction)
-        return orientation.rotate_image(self._images[reduction], self.quarter_turns), reduction
+        return detection.rotate_image(self._images[reduction], self.quarter_turns), reduction
 
     def decode_preview(self) -> tuple[np.ndarray, int]:
         """Return the result of `decode` for the standard detection size."""
@@ -77,7 +75,7 @@ def align_photo(detector: Scrfd, data: bytes, options: AlignmentOptions) -> Phot
     image, reduction = photo.decode(min(_compute_max_reduction(face) for face in selected_faces))
     images = [align_face(image, face.rescale(1 / reduction).landmarks) for face in selected_faces]
     full_shape = (image.shape[0] * reduction, image.shape[1] * reduction)
-    return PhotoResult([orientation.undo_rotation(face, full_shape, quarter_turns) for face in faces], images)
+    return PhotoResult([detection.undo_rotation(face, full_shape, quarter_turns) for face in faces], images)
 
 
 def _detect_faces(detector: Scrfd, photo: _Photo, options: AlignmentOptions) -> list[Face]:
@@ -110,18 +108,18 @@ def _search_small_faces(detector: Scrfd, photo: _Photo, side: int, known_faces: 
 def _estimate_orientation(detector: Scrfd, photo: _Photo, faces: list[Face]) -> int | None:
     """Return the counter-clockwise quarter turns that make `photo` upright, or None if that is uncertain."""
     if not faces:
-        return orientation.find_rotated_face(detector, photo.decode_preview()[0], _MIN_SCORE_TO_ROTATE)
+        return detection.find_rotated_face(detector, photo.decode_preview()[0], _MIN_SCORE_TO_ROTATE)
     main_face = faces[0]
-    if orientation.is_clearly_upright(main_face):
+    if detection.is_clearly_upright(main_face):
         return 0
     image, reduction = photo.decode(_compute_max_reduction(main_face))
-    patch = orientation.extract_face_patch(image, main_face.rescale(1 / reduction))
-    quarter_turns = orientation.estimate_quarter_turns(detector, patch)
+    patch = detection.extract_face_patch(image, main_face.rescale(1 / reduction))
+    quarter_turns = detection.estimate_quarter_turns(detector, patch)
     if quarter_turns or main_face.score >= _MIN_SCORE_TO_ROTATE:
         return quarter_turns
     # A weak detection may be a false one, in a rotated photo whose real face was missed.
-    min_score = max(_MIN_SCORE_TO_ROTATE, main_face.score + orientation.MIN_SCORE_GAIN_TO_REJECT)
-    return orientation.find_rotated_face(detector, photo.decode_preview()[0], min_score) or quarter_turns
+    min_score = max(_MIN_SCORE_TO_ROTATE, main_face.score + detection.MIN_SCORE_GAIN_TO_REJECT)
+    return detection.find_rotated_face(detector, photo.decode_preview()[0], min_score) or quarter_turns
 
 
 def _compute_max_reduction(face: Face) -> float:

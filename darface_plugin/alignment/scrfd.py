@@ -1,15 +1,28 @@
-"""Inference with an SCRFD face detector (Guo et al., 2021) in insightface's ONNX format."""
+"""The SCRFD face detector in insightface's ONNX format: its detections, inference, and the default model file.
+
+Guo et al., "Sample and Computation Redistribution for Efficient Face Detection", 2021, arXiv:2105.04714.
+"""
 
 from __future__ import annotations
 
+import http.client
 import itertools
 import math
-from pathlib import Path
+import shutil
+import sys
+import tempfile
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from darface_plugin._utils.files import make_writable_directory
 from darface_plugin._utils.imports import import_opencv
-from darface_plugin.alignment.faces import Face, sort_by_score, suppress_duplicates
 from darface_plugin.errors import DArFaceError, make_input_error
 from darface_plugin.models.onnx.sessions import open_session
 
@@ -22,6 +35,90 @@ _STRIDES_BY_OUTPUT_COUNT = {9: (8, 16, 32), 15: (8, 16, 32, 64, 128)}
 _INPUT_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _OUTPUT_WIDTHS = (1, 4, 10)  # The values for each anchor: a score, distances to the box's sides, landmark offsets.
 _SIDE_MULTIPLE = 32
+
+DUPLICATE_IOU = 0.4  # The threshold of insightface's non-maximum suppression.
+
+MODELS_DIRECTORY = Path("~/.insightface/models")
+DEFAULT_PACK = "buffalo_l"  # The default of insightface's FaceAnalysis.
+DEFAULT_PACK_URL = f"https://github.com/deepinsight/insightface/releases/download/model-zoo/{DEFAULT_PACK}.zip"
+DOWNLOAD_TIMEOUT_SECONDS = 60
+
+# antelopev2's detector is scrfd_10g_bnkps.onnx, and its archive adds a directory level.
+_DETECTOR_PATTERNS = ("*/det_*.onnx", "*/scrfd_*.onnx", "*/*/det_*.onnx", "*/*/scrfd_*.onnx")
+
+
+class Face(NamedTuple):
+    """One detection, in pixels of some image. Pixel centres have integer coordinates.
+
+    Attributes:
+        box: (left, top, right, bottom), of shape (4,).
+        landmarks: The (x, y) of the eyes, the nose and the mouth corners, of shape (5, 2).
+        score: The detector's confidence, from 0 to 1.
+    """
+
+    box: np.ndarray
+    landmarks: np.ndarray
+    score: float
+
+    @property
+    def size(self) -> np.ndarray:
+        """The width and height of the box."""
+        return self.box[2:] - self.box[:2]
+
+    @property
+    def area(self) -> float:
+        """The area of the box."""
+        return float(self.size.prod())
+
+    @property
+    def centre(self) -> np.ndarray:
+        """The (x, y) of the centre of the box."""
+        return (self.box[:2] + self.box[2:]) / 2
+
+    def translate(self, offset: np.ndarray | float) -> Face:
+        """Return the face moved by the (x, y) `offset`."""
+        corners = self.box.reshape(2, 2) + offset
+        return Face(corners.ravel(), self.landmarks + offset, self.score)
+
+    def rescale(self, factor: np.ndarray | float) -> Face:
+        """Return the face in the image that `cv2.resize` gives for the (x, y) scale `factor`."""
+        corners = (self.box.reshape(2, 2) + 0.5) * factor - 0.5
+        return Face(corners.ravel(), (self.landmarks + 0.5) * factor - 0.5, self.score)
+
+    def transform(self, matrix: np.ndarray) -> Face:
+        """Return the face under a (2, 3) affine `matrix` that rotates by a multiple of 90 degrees."""
+        corners = self.box.reshape(2, 2) @ matrix[:, :2].T + matrix[:, 2]
+        landmarks = self.landmarks @ matrix[:, :2].T + matrix[:, 2]
+        return Face(np.sort(corners, axis=0).ravel(), landmarks, self.score)
+
+
+def compute_iou(boxes: ArrayLike, other_boxes: ArrayLike) -> np.ndarray:
+    """Return the intersection over union of each pair, of shape (len(boxes), len(other_boxes))."""
+    first = np.asarray(boxes, float).reshape(-1, 1, 4)
+    second = np.asarray(other_boxes, float).reshape(1, -1, 4)
+    overlap_size = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
+    intersection = overlap_size.clip(min=0).prod(-1)
+    first_area = (first[..., 2:] - first[..., :2]).prod(-1)
+    second_area = (second[..., 2:] - second[..., :2]).prod(-1)
+    return intersection / np.maximum(first_area + second_area - intersection, 1e-9)
+
+
+def suppress_duplicates(faces: Iterable[Face]) -> list[Face]:
+    """Apply non-maximum suppression. An earlier face of `faces` takes precedence over a later one."""
+    candidates = list(faces)
+    boxes = np.array([face.box for face in candidates])
+    is_suppressed = np.zeros(len(candidates), bool)
+    kept = []
+    for index, face in enumerate(candidates):
+        if not is_suppressed[index]:
+            kept.append(face)
+            is_suppressed |= compute_iou(face.box, boxes)[0] > DUPLICATE_IOU
+    return kept
+
+
+def sort_by_score(faces: Iterable[Face]) -> list[Face]:
+    """Return `faces` with the most confident first."""
+    return sorted(faces, key=lambda face: -face.score)
 
 
 class Scrfd:
@@ -149,3 +246,50 @@ def _split_axis(length: int, max_tile_length: int) -> list[tuple[int, int]]:
     tile_count = math.ceil((length - overlap) / (max_tile_length - overlap))
     step = math.ceil((length - overlap) / tile_count)
     return [(index * step, min(length, (index + 1) * step + overlap)) for index in range(tile_count)]
+
+
+def find_default_detector() -> Path:
+    """Return the detector of an installed pack, preferably `DEFAULT_PACK`. Download that pack if there is none."""
+    models_directory = MODELS_DIRECTORY.expanduser()
+    if not _list_detectors(models_directory):
+        _download_default_pack(models_directory)
+    return _list_detectors(models_directory)[0]
+
+
+def _list_detectors(models_directory: Path) -> list[Path]:
+    paths = [path for pattern in _DETECTOR_PATTERNS for path in models_directory.glob(pattern)]
+    visible_paths = [path for path in paths if not path.parent.name.startswith(".")]
+    return sorted(visible_paths, key=lambda path: (path.parent.name != DEFAULT_PACK, path))
+
+
+def _download_default_pack(models_directory: Path) -> None:
+    """Install all models of the pack at once, because insightface treats any existing pack directory as complete."""
+    print(f"Downloading {DEFAULT_PACK_URL}. Its models are for non-commercial research only.", file=sys.stderr)
+    make_writable_directory(models_directory)
+    try:
+        with tempfile.TemporaryDirectory(dir=models_directory, prefix=".") as temporary_directory:
+            archive_path = Path(temporary_directory, "pack.zip")
+            response = urllib.request.urlopen(DEFAULT_PACK_URL, timeout=DOWNLOAD_TIMEOUT_SECONDS)
+            with response, archive_path.open("wb") as archive_file:
+                shutil.copyfileobj(response, archive_file)
+            pack_directory = Path(temporary_directory, ".pack")
+            _extract_models(archive_path, pack_directory)
+            pack_directory.rename(models_directory / DEFAULT_PACK)
+    except (OSError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
+        received = f"a failed download ({str(error)[:200]})"
+        raise make_input_error(
+            "Detector", f"insightface's {DEFAULT_PACK}", received, "Pass --detector FILE."
+        ) from error
+
+
+def _extract_models(archive_path: Path, pack_directory: Path) -> None:
+    """Extract the ONNX files of the archive, without their directories."""
+    pack_directory.mkdir()
+    with zipfile.ZipFile(archive_path) as archive:
+        for member_name in archive.namelist():
+            file_name = Path(PurePosixPath(member_name).name).name
+            if file_name.endswith(".onnx"):
+                with archive.open(member_name) as member, (pack_directory / file_name).open("wb") as file:
+                    shutil.copyfileobj(member, file)
+    if not any(pack_directory.glob("det_*.onnx")):
+        raise zipfile.BadZipFile("the archive contains no detector")

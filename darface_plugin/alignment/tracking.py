@@ -1,17 +1,25 @@
-"""Links the faces of consecutive frames into tracks.
+"""Turns a video into tracks of aligned faces, in memory that does not grow with its length.
 
-A track that holds two identities corrupts every measurement made with it, whereas a split track loses only some pairs.
-The tracker therefore predicts no motion, and ends a track whenever its continuation is ambiguous.
+Boxes are linked by their overlap, as in Bochinski et al., "High-Speed Tracking-by-Detection Without Using Image
+Information", 2017. A track with two identities corrupts every measurement made with it, whereas a split track loses
+only some pairs, so a track ends whenever its continuation is ambiguous. Roboflow's `trackers` 2.6 (ByteTrack, SORT)
+requires Python 3.10 and NumPy 2, which would break the environments that run mxnet.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from darface_plugin._utils.imports import import_opencv
-from darface_plugin.alignment.faces import Face, compute_iou
+from darface_plugin._utils.parallel import map_in_threads
+from darface_plugin.alignment import AlignmentOptions, detection
+from darface_plugin.alignment.scrfd import Face, Scrfd, compute_iou
+from darface_plugin.alignment.video import Frame
+from darface_plugin.data.template import align_face
 
 cv2 = import_opencv()
 
@@ -28,6 +36,9 @@ MIN_APPEARANCE_LIMIT = 0.08
 APPEARANCE_LIMIT_FACTOR = 8
 _RUNNING_MEAN_WEIGHT = 0.25
 _THUMBNAIL_SIDE = 14
+
+MIN_CHECKPOINT_FRAME_COUNT = 300
+MAX_CHECKPOINT_FRAME_COUNT = 18_000  # All tracks end at each multiple of this, so that a busy video can resume too.
 
 
 def compute_appearance(aligned_bgr: np.ndarray) -> np.ndarray:
@@ -111,3 +122,110 @@ def _continue_track(track: _Track, entry: _Track) -> bool:
     entry.number = track.number
     entry.mean_distance = track.mean_distance + _RUNNING_MEAN_WEIGHT * (distance - track.mean_distance)
     return True
+
+
+class TrackedFace(NamedTuple):
+    """One detection of a track.
+
+    Attributes:
+        image: The aligned BGR face if it is to be written, otherwise None.
+        is_rotated: Whether it is not written because its track shows a sideways or upside-down face.
+    """
+
+    track: int
+    frame_index: int
+    timestamp: float
+    face: Face
+    image: np.ndarray | None
+    is_rotated: bool = False
+
+
+class TrackBatch(NamedTuple):
+    """The detections whose selection became final with one frame.
+
+    Attributes:
+        checkpoint_frame_index: If set, no track is active, and processing can resume at this frame.
+    """
+
+    faces: list[TrackedFace]
+    checkpoint_frame_index: int | None = None
+
+
+class _FrameSampler:
+    """Selects up to `capacity` evenly spaced faces of a track of unknown length, and buffers at most twice as many."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._candidates: list[TrackedFace] = []
+        self._stride = 1
+        self._face_count = 0
+        self._best_face: Face | None = None
+        self._best_patch = np.empty(0)
+
+    def add_face(self, tracked_face: TrackedFace, bgr: np.ndarray) -> list[TrackedFace]:
+        """Add the next face of the track, from the frame `bgr`. Return the faces that can no longer be selected."""
+        if self._best_face is None or tracked_face.face.score > self._best_face.score:
+            self._best_face = tracked_face.face
+            self._best_patch = detection.extract_face_patch(bgr, tracked_face.face)
+        is_candidate = self._face_count % self._stride == 0
+        self._face_count += 1
+        rejected = []
+        if is_candidate:
+            self._candidates.append(tracked_face)
+        else:
+            rejected = [tracked_face]
+        if len(self._candidates) == 2 * self._capacity:
+            rejected = self._candidates[1::2]
+            self._candidates = self._candidates[::2]
+            self._stride *= 2
+        return [face._replace(image=None) for face in rejected]
+
+    def finish(self, detector: Scrfd) -> list[TrackedFace]:
+        """Return the remaining faces. Only the selected ones keep their images, and none does if they are rotated."""
+        assert self._best_face is not None
+        is_upright = detection.is_clearly_upright(self._best_face)
+        if not is_upright and detection.estimate_quarter_turns(detector, self._best_patch) != 0:
+            return [face._replace(image=None, is_rotated=True) for face in self._candidates]
+        interval = max(1, len(self._candidates) / self._capacity)
+        selected_indices = {int((index + 0.5) * interval) for index in range(self._capacity)}
+        return [
+            face if index in selected_indices else face._replace(image=None)
+            for index, face in enumerate(self._candidates)
+        ]
+
+
+def extract_tracks(
+    detector: Scrfd, frames: Iterable[Frame], options: AlignmentOptions, first_track_number: int = 1
+) -> Iterator[TrackBatch]:
+    """Detect and track the faces of `frames`. Each detection is part of exactly one of the batches."""
+
+    def detect_and_align(frame: Frame) -> tuple[Frame, list[Face], list[np.ndarray]]:
+        faces = detection.detect_in_frame(detector, frame.bgr, options.detection_size or detection.STANDARD_SIDE)
+        return frame, faces, [align_face(frame.bgr, face.landmarks) for face in faces]
+
+    tracker = Tracker(first_track_number)
+    samplers: dict[int, _FrameSampler] = {}
+    frames_since_checkpoint = 0
+    for frame, faces, images in map_in_threads(detect_and_align, frames):
+        appearances = [compute_appearance(image) for image in images]
+        numbers = tracker.update(frame.frame_index, frame.timestamp, faces, appearances)
+        final_faces = []
+        for number, face, image in zip(numbers, faces, images):
+            sampler = samplers.setdefault(number, _FrameSampler(options.frames_per_track))
+            tracked_face = TrackedFace(number, frame.frame_index, frame.timestamp, face, image)
+            final_faces += sampler.add_face(tracked_face, frame.bgr)
+
+        next_frame_index = frame.frame_index + 1
+        if next_frame_index % MAX_CHECKPOINT_FRAME_COUNT == 0:
+            tracker.end_all_tracks()
+        for number in sorted(samplers.keys() - tracker.active_numbers):
+            final_faces += samplers.pop(number).finish(detector)
+
+        frames_since_checkpoint += 1
+        if not samplers and frames_since_checkpoint >= MIN_CHECKPOINT_FRAME_COUNT:
+            frames_since_checkpoint = 0
+            yield TrackBatch(final_faces, next_frame_index)
+        elif final_faces:
+            yield TrackBatch(final_faces)
+    for sampler in samplers.values():
+        yield TrackBatch(sampler.finish(detector))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from darface_plugin._utils.imports import import_extra, import_opencv
-from darface_plugin.alignment.orientation import rotate_image
+from darface_plugin.alignment.detection import rotate_image
 from darface_plugin.data.images import MAX_PIXELS
 from darface_plugin.data.source import open_file
 from darface_plugin.errors import make_input_error

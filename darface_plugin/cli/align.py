@@ -6,7 +6,7 @@ from typing import Annotated, Optional
 
 import typer
 
-from darface_plugin.alignment.options import DEFAULT_FRAMES_PER_TRACK, AlignmentOptions
+from darface_plugin.alignment import DEFAULT_FRAMES_PER_TRACK, AlignmentOptions
 from darface_plugin.errors import make_input_error
 
 

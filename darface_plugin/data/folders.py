@@ -46,16 +46,9 @@ class ImageDirectory:
         self._visited_roots = {Path(os.path.realpath(root))}
 
     def scan(self, directory: str) -> tuple[list[str], list[str]]:
-        """List one directory.
+        """Return the sorted names of the subdirectories, and of the images, in `root` or a `directory` below it.
 
-        Args:
-            directory: `root`, or a directory below it.
-
-        Returns:
-            The sorted names of its subdirectories, and those of its images.
-
-        Raises:
-            DArFaceError: If the directory is unreadable, or contains a broken link to a directory.
+        Raises DArFaceError if the directory is unreadable, or contains a broken link to a directory.
         """
         subdirectory_names = []
         image_names = []
@@ -85,14 +78,7 @@ class ImageDirectory:
         return subdirectory_names, image_names
 
     def walk(self, top: str) -> list[tuple[str, list[str]]]:
-        """List a directory recursively.
-
-        Args:
-            top: `root`, or a directory below it.
-
-        Returns:
-            Each directory that contains images, with their names, in torchvision's order.
-        """
+        """Return each directory from `top` down that contains images, with their names, in torchvision's order."""
         listings = []
         pending_directories = [top]
         while pending_directories:
@@ -104,11 +90,7 @@ class ImageDirectory:
         return sorted(listings)
 
     def iterate_paths(self) -> Iterator[Path]:
-        """List `root` recursively.
-
-        Yields:
-            The path of each image, in the order of `walk`.
-        """
+        """Yield the path of each image below `root`, in the order of `walk`."""
         for directory, image_names in self.walk(self.root):
             for name in image_names:
                 yield Path(directory, name)
@@ -122,13 +104,9 @@ class ImageDirectory:
         return names
 
     def check_formats(self, supported_count: int) -> None:
-        """Log a warning for a few unsupported images, such as thumbnails, and refuse more.
+        """Log a warning for a few unsupported images, such as thumbnails.
 
-        Args:
-            supported_count: The number of images that were listed.
-
-        Raises:
-            DArFaceError: If more than two images and more than 1% are unsupported, which would bias any result.
+        Raises DArFaceError for more than two and more than 1% of `supported_count`, which would bias any result.
         """
         if not self.unsupported_paths:
             return

@@ -1,4 +1,4 @@
-"""Distinguishes aligned faces from whole photos and loose crops, without a detector."""
+"""Judges images without a detector: whether they are aligned faces, and the resolution at which they were captured."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ NON_FACE_CORRELATION = 0.45
 _ALIGNED_SCALES = (0.9, 1, 1.1)
 _SCALES = (0.3, 0.37, 0.45, 0.55, 0.65, 0.8, *_ALIGNED_SCALES)
 _MIN_MIRROR_CORRELATION = 0.65
+
+_CROP_SIZE = 64
+_CROP = np.s_[32 : 32 + _CROP_SIZE, 24 : 24 + _CROP_SIZE]  # Eyes, nose and mouth, without any padded border.
+_FREQUENCIES = np.hypot(*np.mgrid[:_CROP_SIZE, :_CROP_SIZE])
+# The median DCT frequency is about linear in CameraDamage's `side`. tests/data/test_sharpness.py checks this fit.
+_FREQUENCY_AT_SIDE_0 = 1.83
+_FREQUENCY_PER_SIDE = 0.134
 
 
 def check_aligned(load: Callable[[int], np.ndarray], count: int, name: str, *, trust_face_size: bool = False) -> None:
@@ -81,8 +88,8 @@ def _describe_misalignment(mean_image: np.ndarray, shapes: list[tuple[int, ...]]
 
 def _is_symmetric(mean_image: np.ndarray) -> bool:
     """Return whether the image resembles its mirror image, which rules out a chance match of the pattern."""
-    center = _filter_band_pass(mean_image, 1)[20:-20, 20:-20]
-    return float((center * center[:, ::-1]).sum()) > _MIN_MIRROR_CORRELATION * float(np.square(center).sum())
+    centre = _filter_band_pass(mean_image, 1)[20:-20, 20:-20]
+    return float((centre * centre[:, ::-1]).sum()) > _MIN_MIRROR_CORRELATION * float(np.square(centre).sum())
 
 
 def _correlate_with_pattern(mean_image: np.ndarray, scale: float) -> float:
@@ -111,11 +118,24 @@ def _draw_face_pattern(scale: float) -> np.ndarray:
     return cv2.resize(pattern, None, fx=scale, fy=scale)
 
 
-def _draw_gaussian(center: np.ndarray, std_x: float, std_y: float) -> np.ndarray:
+def _draw_gaussian(centre: np.ndarray, std_x: float, std_y: float) -> np.ndarray:
     y, x = np.mgrid[:FACE_SIZE, :FACE_SIZE]
-    return np.exp(-(((x - center[0]) / std_x) ** 2 + ((y - center[1]) / std_y) ** 2) / 2)
+    return np.exp(-(((x - centre[0]) / std_x) ** 2 + ((y - centre[1]) / std_y) ** 2) / 2)
 
 
 def _filter_band_pass(image: np.ndarray, scale: float) -> np.ndarray:
     cv2 = import_opencv()
     return cv2.GaussianBlur(image, (0, 0), 2 * scale) - cv2.GaussianBlur(image, (0, 0), 8 * scale)
+
+
+def estimate_sensor_side(image: np.ndarray) -> float:
+    """Return the `side` at which CameraDamage is as blurry as a uint8 RGB face (112, 112, 3).
+
+    It measures the median frequency of the image's gradient energy. The estimate for one image varies by a third or
+    more, so use percentiles of a set. A sharp photo gives 100 or more.
+    """
+    coefficients = import_opencv().dct(image[_CROP].mean(2, dtype=np.float32))
+    gradient_energy = np.square(coefficients * _FREQUENCIES)
+    cumulative_energy = np.bincount(_FREQUENCIES.round().astype(int).ravel(), gradient_energy.ravel()).cumsum()
+    median_frequency = np.interp(cumulative_energy[-1] / 2, cumulative_energy, np.arange(len(cumulative_energy)))
+    return max(0.0, float(median_frequency - _FREQUENCY_AT_SIDE_0) / _FREQUENCY_PER_SIDE)

@@ -46,17 +46,9 @@ _SAVE_OPTIONS_BY_EXTENSION: dict[str, dict[str, Any]] = {
 
 
 def read_longer_side(data: bytes, name: str) -> int:
-    """Read an image's size from its header, without decoding it.
+    """Return the larger of the height and the width in the header of the encoded image `data`.
 
-    Args:
-        data: The encoded image.
-        name: The image's name in error messages.
-
-    Returns:
-        The larger of the height and the width, in pixels.
-
-    Raises:
-        DArFaceError: If the header is damaged, or declares more than `MAX_PIXELS` pixels.
+    Raises DArFaceError, naming `name`, if the header is damaged or declares more than `MAX_PIXELS` pixels.
     """
     try:
         height, width = _parse_declared_size(data)
@@ -70,20 +62,7 @@ def read_longer_side(data: bytes, name: str) -> int:
 
 
 def decode_bgr(data: bytes, name: str, *, exif: bool = False, reduction: int = 1) -> np.ndarray:
-    """Decode an image in OpenCV's channel order.
-
-    Args:
-        data: The encoded image.
-        name: The image's name in error messages.
-        exif: Apply the EXIF orientation.
-        reduction: The divisor of the height and width: 1, 2, 4 or 8.
-
-    Returns:
-        BGR uint8 of shape (H, W, 3).
-
-    Raises:
-        DArFaceError: If the image is damaged or too large, or its bit depth is ambiguous.
-    """
+    """Like `decode_image`, but return BGR with the height and width divided by `reduction`: 1, 2, 4 or 8."""
     read_longer_side(data, name)
     cv2 = import_opencv()
     flags = cv2.IMREAD_COLOR if reduction == 1 else getattr(cv2, f"IMREAD_REDUCED_COLOR_{reduction}")
@@ -100,14 +79,9 @@ def decode_bgr(data: bytes, name: str, *, exif: bool = False, reduction: int = 1
 
 
 def resize_face(image: np.ndarray, size: int = FACE_SIZE) -> np.ndarray:
-    """Resize an image to a square without cropping: by area averaging to shrink, bicubically to enlarge.
+    """Resize `image` (H, W, C) to a square without cropping: by area averaging to shrink, bicubically to enlarge.
 
-    Args:
-        image: An array of shape (H, W, C).
-        size: The side of the result, in pixels.
-
-    Returns:
-        An array of shape (`size`, `size`, C). It is `image` itself if that has this shape.
+    An image that has this `size` is returned itself.
     """
     if image.shape[:2] == (size, size):
         return image
@@ -155,19 +129,7 @@ def read_image(path: PathLike, size: int | None = FACE_SIZE) -> np.ndarray:
 
 
 def read_face(source: Source, index: int, size: int | None = FACE_SIZE) -> tuple[np.ndarray, int]:
-    """Read and decode one item of a training set.
-
-    Args:
-        source: The training set.
-        index: The index of the item.
-        size: The side of the square result, or None to keep the image's size.
-
-    Returns:
-        RGB uint8 of shape (H, W, 3), and the label.
-
-    Raises:
-        DArFaceError: If the item is damaged.
-    """
+    """Return the `decode_image` result and the label of item `index`. Raises DArFaceError if it is damaged."""
     data, label = source.read(index)
     return decode_image(data, source.name(index), size, exif=source.exif), label
 

@@ -81,15 +81,7 @@ class Source(Protocol):
 
 
 def sample_indices(size: int, count: int = 200) -> list[int]:
-    """Draw a deterministic, stratified sample of `range(size)`.
-
-    Args:
-        size: The number of items.
-        count: The maximum number of indices.
-
-    Returns:
-        Ascending indices: the first, the last, and one from each equal interval between them.
-    """
+    """Draw a seeded, stratified sample of at most `count` ascending indices of `range(size)`, with both ends."""
     if size <= count:
         return list(range(size))
     edges = np.linspace(1, size - 1, count - 1).astype(int)
@@ -98,15 +90,7 @@ def sample_indices(size: int, count: int = 200) -> list[int]:
 
 
 def make_read_error(path: PathLike, error: OSError) -> DArFaceError:
-    """Convert an error of the operating system to an input error.
-
-    Args:
-        path: The path that could not be read.
-        error: The original error.
-
-    Returns:
-        An error that names `path` and the cause.
-    """
+    """Convert the operating system's `error` to an input error that names `path` and the cause."""
     return make_input_error(str(path), "a readable path", repr(error.strerror), "Check the path and its permissions.")
 
 

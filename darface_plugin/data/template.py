@@ -39,11 +39,11 @@ def estimate_alignment(landmarks: np.ndarray) -> np.ndarray:
     by one level, and the scores with them.
     """
     points = landmarks.astype(np.float32)
-    centered_points = points - points.mean(0)
-    covariance = (TEMPLATE - TEMPLATE.mean(0)).T @ centered_points / len(points)
+    centred_points = points - points.mean(0)
+    covariance = (TEMPLATE - TEMPLATE.mean(0)).T @ centred_points / len(points)
     left_vectors, singular_values, right_vectors = np.linalg.svd(covariance)
     signs = np.array([1.0, np.sign(np.linalg.det(left_vectors @ right_vectors))])  # Excludes reflections.
     rotation = left_vectors * signs @ right_vectors
-    scale = 1 / centered_points.var(0).sum() * (singular_values @ signs)
+    scale = 1 / centred_points.var(0).sum() * (singular_values @ signs)
     translation = TEMPLATE.mean(0) - scale * (rotation @ points.mean(0))
     return np.column_stack([scale * rotation, translation])

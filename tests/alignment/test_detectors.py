@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from darface_plugin.alignment import packs, scrfd
+from darface_plugin.alignment import scrfd
 from darface_plugin.errors import DArFaceError
 from tests.alignment.fakes import FakeSession, make_face
 
@@ -63,8 +63,8 @@ def responses(tmp_path, monkeypatch):
             raise urllib.error.URLError("offline")
         return io.BytesIO(contents.pop())
 
-    monkeypatch.setattr(packs, "MODELS_DIRECTORY", tmp_path)
-    monkeypatch.setattr(packs.urllib.request, "urlopen", open_url)
+    monkeypatch.setattr(scrfd, "MODELS_DIRECTORY", tmp_path)
+    monkeypatch.setattr(scrfd.urllib.request, "urlopen", open_url)
     return contents
 
 
@@ -84,12 +84,12 @@ def test_prefers_default_pack_and_finds_antelopev2(responses, tmp_path):
     ):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-        assert packs.find_default_detector().name == Path(name).name
+        assert scrfd.find_default_detector().name == Path(name).name
 
 
 def test_downloads_whole_default_pack_once(responses, tmp_path):
     responses.append(make_archive("det_10g.onnx", "../w600k_r50.onnx"))
-    assert packs.find_default_detector() == packs.find_default_detector() == tmp_path / "buffalo_l" / "det_10g.onnx"
+    assert scrfd.find_default_detector() == scrfd.find_default_detector() == tmp_path / "buffalo_l" / "det_10g.onnx"
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["buffalo_l", "det_10g.onnx", "w600k_r50.onnx"]
 
 
@@ -97,5 +97,5 @@ def test_downloads_whole_default_pack_once(responses, tmp_path):
 def test_failed_download_leaves_nothing(responses, tmp_path, contents):
     responses += contents
     with pytest.raises(DArFaceError, match=r"a failed download.*--detector"):
-        packs.find_default_detector()
+        scrfd.find_default_detector()
     assert list(tmp_path.iterdir()) == []

@@ -42,7 +42,7 @@ def test_aligns_faces_of_any_size_and_lists_failures(run_align, session, photos,
     assert all(shows_face(path) for path in list_images(out))
     failure_list = (out / "_no_face.txt").read_text()
     assert "b/empty.jpg\tno face found" in failure_list and "b/broken.jpg\texpected" in failure_list
-    assert read_image(out / "_contact_sheet.jpg", None).shape == (112, 5 * 112, 3)
+    assert read_image(out / "_contact_sheet.jpg", None).shape == (116, 5 * 116, 3)
 
     session.call_count = 0
     assert "5 of 7 photos" in run_align(photos, out)

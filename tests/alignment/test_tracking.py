@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from darface_plugin.alignment.faces import Face
+from darface_plugin.alignment.scrfd import Face
 from darface_plugin.alignment.tracking import Tracker
 
 

@@ -60,10 +60,10 @@ def test_detector_variants_find_same_faces(real_models, group_photo, tmp_path, v
         model_input.name = "half"
         model_input.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     onnx.save(model, tmp_path / "variant.onnx")
-    centers = []
+    centres = []
     for path in (real_models / "det_500m.onnx", tmp_path / "variant.onnx"):
-        centers.append(sorted(face.center.tolist() for face in Scrfd(path).detect(group_photo, 0.5)))
-    np.testing.assert_allclose(*centers, atol=2)
+        centres.append(sorted(face.centre.tolist() for face in Scrfd(path).detect(group_photo, 0.5)))
+    np.testing.assert_allclose(*centres, atol=2)
 
 
 def test_aligned_faces_match_insightface_crops(real_models, reference_detector, faces, tmp_path):

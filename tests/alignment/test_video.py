@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from darface_plugin.alignment import tracks
+from darface_plugin.alignment import tracking
 from darface_plugin.alignment.manifest import read_manifest
 from darface_plugin.alignment.video import open_video
 from darface_plugin.data import list_images
@@ -232,8 +232,8 @@ def test_names_damaged_videos_and_finishes_others(align_video, tmp_path):
 
 @pytest.mark.parametrize("has_pauses", [True, False])
 def test_resumes_interrupted_video_from_checkpoint(align_video, session, tmp_path, monkeypatch, has_pauses):
-    monkeypatch.setattr(tracks, "MIN_CHECKPOINT_FRAME_COUNT", 10)
-    monkeypatch.setattr(tracks, "MAX_CHECKPOINT_FRAME_COUNT", 1000 if has_pauses else 25)
+    monkeypatch.setattr(tracking, "MIN_CHECKPOINT_FRAME_COUNT", 10)
+    monkeypatch.setattr(tracking, "MAX_CHECKPOINT_FRAME_COUNT", 1000 if has_pauses else 25)
     frames = make_walking_frames(15) + [make_frame()] * 10 if has_pauses else make_walking_frames(25)
     video = write_video(tmp_path / "cam.mkv", frames * 8)
     align_video(video, tmp_path / "fresh", "--frames-per-track", 2)

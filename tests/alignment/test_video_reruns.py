@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from darface_plugin.alignment import tracks
+from darface_plugin.alignment import tracking
 from darface_plugin.alignment.manifest import read_manifest
 from darface_plugin.evaluation.track_set import TrackSet
 from tests.alignment.fakes import (
@@ -122,7 +122,7 @@ def test_corrected_video_that_has_grown_is_continued(align_video, source, out):
 def test_track_deleted_from_interrupted_video_stays_deleted(
     align_video, session, tmp_path, monkeypatch, checkpoint_frame_count
 ):
-    monkeypatch.setattr(tracks, "MIN_CHECKPOINT_FRAME_COUNT", checkpoint_frame_count)
+    monkeypatch.setattr(tracking, "MIN_CHECKPOINT_FRAME_COUNT", checkpoint_frame_count)
     frames = make_distinct_frames(3) + [make_frame()] * 80 + make_distinct_frames(3, green=160)
     video = write_video(tmp_path / "cam.mkv", frames)
     session.max_call_count = 160

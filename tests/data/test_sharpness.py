@@ -5,7 +5,7 @@ import torch
 from darface_plugin import CameraDamage
 from darface_plugin.data import to_model_input
 from darface_plugin.data.built_in import load_built_in_images
-from darface_plugin.data.sharpness import estimate_sensor_side
+from darface_plugin.data.framing import estimate_sensor_side
 
 
 def estimate_median_side(images):

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from darface_plugin.data.folders import list_images
-from darface_plugin.data.framing import check_aligned
+from darface_plugin.data.framing import check_aligned, estimate_sensor_side
 from darface_plugin.data.images import read_image
-from darface_plugin.data.sharpness import estimate_sensor_side
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.acquisition import find_alignment_root
 from darface_plugin.evaluation.track_set import MAX_FACE_COUNT, TrackKey, TrackSet
