@@ -48,7 +48,7 @@ class Deformation(nn.Module):
             random direction. It becomes False if `forward` detaches its inputs or rejects ones that require a gradient.
         varies_between_candidates: If False, all candidates of an image share the parameters.
 
-    Example:
+    Examples:
         >>> class Brightness(Deformation):
         ...     ranges = {"offset": SearchRange(low=-0.4, high=0.4, step=0.2)}
         ...
