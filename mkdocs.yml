@@ -14,6 +14,7 @@ nav:
       - data.md
       - patching.md
       - python.md
+      - deformations.md
       - demo.md
       - reproduce.md
   - Published models:
