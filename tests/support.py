@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from typer.testing import CliRunner
 
 from darface_plugin.cli import app
-from darface_plugin.host.compat.cpu import get_cuda_redirects
+from darface_plugin.host.compat.repairs import get_cuda_redirects
 from tests import simulated_cuda
 
 MINI_HOST = Path(__file__).with_name("mini_host")

@@ -8,7 +8,7 @@ def check(
     config: Config, arguments: Arguments = None, overrides: Overrides = None, script: Script = None, host: Host = None
 ) -> None:
     """Report every problem in the environment, the config and the data at once, without writing any file."""
-    from darface_plugin.host.commands import open_checked_plan
+    from darface_plugin.host.plan.checks import open_checked_plan
 
     print_host_device()
     with open_checked_plan(config, split_overrides(overrides), script, host, arguments or ()) as plan:

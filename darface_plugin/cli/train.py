@@ -8,7 +8,7 @@ def train(
     config: Config, arguments: Arguments = None, overrides: Overrides = None, script: Script = None, host: Host = None
 ) -> None:
     """Check a config, then train with arcface_torch's script and DArFace. For several GPUs, launch it with torchrun."""
-    from darface_plugin.host.commands import open_checked_plan
+    from darface_plugin.host.plan.checks import open_checked_plan
     from darface_plugin.host.runner import Run
 
     print_host_device()

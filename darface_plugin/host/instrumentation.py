@@ -14,6 +14,16 @@ For checkpoints within an epoch, the batch loop also gets a copy of the script's
         ...
 
 The nodes keep their line numbers, so a traceback shows the script with its three lines.
+
+The loop must have the host's structure:
+
+    for epoch in range(start_epoch, cfg.num_epoch):
+        loader.sampler.set_epoch(epoch)
+        for index, (images, labels) in enumerate(loader):    # batch_loop
+            ...
+        if cfg.save_all_states:                              # save_block
+            checkpoint = {...}
+            torch.save(checkpoint, path)
 """
 
 from __future__ import annotations
@@ -21,13 +31,16 @@ from __future__ import annotations
 import ast
 import copy
 import linecache
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from darface_plugin.host.epoch_loop import EpochLoop, find_epoch_loop, get_called_name
-from darface_plugin.host.scripts import BYTE_ORDER_MARK, parse_source
+from darface_plugin.host.scripts import BYTE_ORDER_MARK, find_assigned_values, find_calls, get_called_name, parse_source
 
 RUN_VARIABLE = "darface_run"
+
+_REPEATABLE_CALLS = {"set_epoch", "isinstance", "hasattr", "len", "train", "print", "info", "format", "time"}
+"""Calls that may precede the batch loop. A run that resumes within an epoch executes them a second time."""
 
 
 def instrument_script(source: str, *, step_checkpoints: bool) -> ast.Module:
@@ -35,7 +48,7 @@ def instrument_script(source: str, *, step_checkpoints: bool) -> ast.Module:
     tree = parse_source(source)
     if step_checkpoints:
         _insert_step_checkpoints(find_epoch_loop(tree))
-    for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)]:
+    for call in find_calls(tree):
         called_name = get_called_name(call)
         if called_name.endswith("DArFace.attach"):
             call.func = _make_run_expression("attach_plugin", call.func)
@@ -83,3 +96,101 @@ def _make_run_expression(attribute: str, location: ast.AST) -> ast.expr:
     for node in ast.walk(expression):
         ast.copy_location(node, location)
     return expression
+
+
+class UnsupportedLoopError(Exception):
+    """The script cannot save within an epoch. The message gives the reason."""
+
+
+class EpochLoop(NamedTuple):
+    """Nodes of the script's syntax tree."""
+
+    epoch_loop: ast.For
+    batch_loop: ast.For
+    loader_name: str
+    enumerate_call: ast.Call | None
+    save_block: ast.If
+
+
+def find_epoch_loop(tree: ast.Module) -> EpochLoop:
+    """Return the training loop of a script that has the three lines, or raise UnsupportedLoopError."""
+    candidates = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.For):
+            inner_loops = [child for child in node.body if isinstance(child, ast.For)]
+            candidates += [(node, inner_loop) for inner_loop in inner_loops if find_calls(inner_loop, "augment")]
+    if len(candidates) != 1:
+        raise UnsupportedLoopError("the script does not have exactly one batch loop directly inside an epoch loop")
+    epoch_loop, batch_loop = candidates[0]
+    batch_loop_index = epoch_loop.body.index(batch_loop)
+
+    loader_name, enumerate_call = _find_loader(tree, batch_loop)
+    _check_epoch_setup(epoch_loop.body[:batch_loop_index], batch_loop)
+    save_block = _find_save_block(epoch_loop.body[batch_loop_index + 1 :])
+    loop = EpochLoop(epoch_loop, batch_loop, loader_name, enumerate_call, save_block)
+    _check_save_block_variables(tree, loop)
+    return loop
+
+
+def _find_loader(tree: ast.Module, batch_loop: ast.For) -> tuple[str, ast.Call | None]:
+    """Return the variable that the loop iterates over, and the call of `enumerate` around it, if any."""
+    iterable = batch_loop.iter
+    enumerate_call = None
+    while isinstance(iterable, ast.Call) and iterable.args:
+        if get_called_name(iterable) == "enumerate" and enumerate_call is None:
+            enumerate_call = iterable
+        elif get_called_name(iterable) not in ("tqdm", "tqdm.tqdm"):
+            break
+        iterable = iterable.args[0]
+
+    loader_name = ast.unparse(iterable)
+    values = find_assigned_values(tree, loader_name)
+    if len(values) != 1 or not get_called_name(values[0]).endswith("get_dataloader"):
+        raise UnsupportedLoopError(f"the script iterates over `{loader_name}`, not over the result of get_dataloader")
+    return loader_name, enumerate_call
+
+
+def _check_epoch_setup(statements: list[ast.stmt], batch_loop: ast.For) -> None:
+    """Check that executing `statements` twice in one epoch has the same effect as executing them once."""
+    step_variables = _find_variables([batch_loop], ast.Store)
+    for statement in statements:
+        for node in ast.walk(statement):
+            function_name = get_called_name(node).rpartition(".")[2]
+            has_side_effect = isinstance(node, ast.AugAssign) or function_name not in {"", *_REPEATABLE_CALLS}
+            resets_step_variable = isinstance(node, ast.Assign) and _find_variables([node], ast.Store) & step_variables
+            if has_side_effect or resets_step_variable:
+                raise UnsupportedLoopError(f"a resume within an epoch would execute `{ast.unparse(node)}` again")
+
+
+def _find_save_block(statements: list[ast.stmt]) -> ast.If:
+    """Return the `if cfg.save_all_states` that only assigns variables and then calls `torch.save`."""
+    for statement in statements:
+        if isinstance(statement, ast.If) and getattr(statement.test, "attr", "") == "save_all_states":
+            *assignments, last_statement = statement.body
+            ends_with_save = isinstance(last_statement, ast.Expr) and (
+                get_called_name(last_statement.value) == "torch.save"
+            )
+            if ends_with_save and all(isinstance(node, (ast.Assign, ast.AnnAssign)) for node in assignments):
+                return statement
+    raise UnsupportedLoopError(
+        "the script's epoch does not end with an `if cfg.save_all_states` that only builds a dict and calls torch.save"
+    )
+
+
+def _check_save_block_variables(tree: ast.Module, loop: EpochLoop) -> None:
+    """Check that the save block can also run at the start of any step."""
+    earlier_nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    earlier_nodes = [node for node in earlier_nodes if node.lineno <= loop.epoch_loop.lineno]
+    block_variables = _find_variables(loop.save_block.body, ast.Store)
+    defined_variables = _find_variables(earlier_nodes, ast.Store) | block_variables
+    epoch_variables = _find_variables(loop.epoch_loop.body, ast.Store) - defined_variables
+    undefined_variables = _find_variables(loop.save_block.body, ast.Load) & epoch_variables
+    overwritten_variables = block_variables & _find_variables([loop.batch_loop], ast.Load)
+    if conflicts := undefined_variables | overwritten_variables:
+        raise UnsupportedLoopError(f"the script's checkpoint uses `{min(conflicts)}`, which belongs to its loop")
+
+
+def _find_variables(roots: Iterable[ast.AST], context: type[ast.expr_context]) -> set[str]:
+    """Return the variables that are read (`ast.Load`) or assigned (`ast.Store`) under `roots`."""
+    nodes = [node for root in roots for node in ast.walk(root)]
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, context)}

@@ -22,19 +22,15 @@ from darface_plugin.data import FaceLoader
 from darface_plugin.errors import make_input_error
 from darface_plugin.host import replacements, wandb_support
 from darface_plugin.host.checkpoint import files
-from darface_plugin.host.checkpoint.schedule import get_steps_per_epoch
-from darface_plugin.host.checkpoint.state import RunState
-from darface_plugin.host.checkpointer import Checkpointer
+from darface_plugin.host.checkpoint.record import EXTENSION_KEYS
+from darface_plugin.host.checkpoint.state import RunState, get_steps_per_epoch
+from darface_plugin.host.checkpointer import Checkpointer, DivergenceMonitor, PreemptedExit, StepCheckpointer
 from darface_plugin.host.compat.launcher import use_command_line
-from darface_plugin.host.compat.repairs import Scheduler
-from darface_plugin.host.compat.substitution import Substitution, apply_substitutions
-from darface_plugin.host.divergence import DivergenceMonitor
+from darface_plugin.host.compat.repairs import Scheduler, Substitution, apply_substitutions
 from darface_plugin.host.instrumentation import execute_script, instrument_script
 from darface_plugin.host.plan.config import INTERVAL_KEYS, register_config_module
 from darface_plugin.host.plan.resolution import DEFAULT_IMAGE_SIZE, Plan
-from darface_plugin.host.serialization import convert_numpy_scalars, make_secret_filter, remove_secrets
-from darface_plugin.host.step_checkpoints import PreemptedExit, StepCheckpointer, explain_missing_step_checkpoints
-from darface_plugin.host.validation import DirectoryValidation, PairValidation
+from darface_plugin.host.serialization import convert_numpy_scalars, describe_object, make_secret_filter, remove_secrets
 from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.method.frozen import unwrap_module
 from darface_plugin.method.settings import extract_settings, merge_settings
@@ -57,9 +53,8 @@ class Run:
         self._loader: Any = None
         self._torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._has_started = False
-        self._has_step_checkpoints = explain_missing_step_checkpoints(plan) is None
-        self._pair_validation = PairValidation(self._state)
-        self._directory_validation: DirectoryValidation | None = None
+        self._has_step_checkpoints = plan.step_checkpoint_obstacle is None
+        self._validation = replacements.Validation(self._state, plan.validation_faces)
         self.checkpointer = Checkpointer(plan, self._state)
         self.step_checkpointer = StepCheckpointer(self.checkpointer, plan.cfg["checkpoint_interval_minutes"])
 
@@ -77,9 +72,7 @@ class Run:
                 stack.enter_context(self.step_checkpointer.handle_signals())
             if distributed.is_main_process():
                 stack.enter_context(files.lock_output_directory(plan.output_directory))
-            if plan.validation_faces:
-                self._directory_validation = DirectoryValidation(plan.validation_faces, plan.output_directory)
-                stack.callback(self._directory_validation.close)
+            stack.enter_context(self._validation.open_writer(plan.output_directory))
             stack.enter_context(use_command_line(plan.script, arguments))
             stack.enter_context(apply_substitutions(self._iter_substitutions()))
             try:
@@ -88,8 +81,8 @@ class Run:
                 preemption = error
             if self._state.darface:
                 if not preemption:
-                    self._pair_validation.validate_last_step()
-                    self._validate_on_directory()
+                    self._validation.validate_pairs_at_last_step()
+                    self._validation.validate_directory()
                 self._state.darface.detach()
             wandb_support.finish_wandb_run()
         if preemption:
@@ -106,7 +99,9 @@ class Run:
         total_step = get_steps_per_epoch(plan.cfg) * plan.cfg["num_epoch"]
         script_cfg = cfg if isinstance(cfg, Mapping) else {}
         self._script_cfg = {**plan.cfg, "total_step": total_step, **script_cfg, **self._disabled_intervals}
-        self._script_cfg.update({key: plan.cfg[key] for key in plan.extensions})  # Their descriptions.
+        extensions = dict(plan.extensions)
+        extensions.update({key: script_cfg[key] for key in EXTENSION_KEYS if callable(script_cfg.get(key))})
+        self._script_cfg.update({key: describe_object(extension) for key, extension in extensions.items()})
         stages = backbone if isinstance(backbone, (list, tuple)) else [backbone]
         state.backbone = unwrap_module(stages[0])
         state.head = unwrap_module(head)
@@ -121,11 +116,11 @@ class Run:
             state.anchor = copy.deepcopy(state.backbone)
             options["anchor"] = state.anchor
         host_settings = {key: self._script_cfg.get(key) for key in _PLUGIN_HOST_KEYS}
-        attach_cfg = {**host_settings, **plan.extensions, "darface": plugin_config}
-        state.darface = DArFace.attach(backbone, head, attach_cfg, **options)
+        state.darface = DArFace.attach(
+            backbone, head, {**host_settings, **extensions, "darface": plugin_config}, **options
+        )
         self.checkpointer.divergence_monitor = DivergenceMonitor(head, plan.cfg["num_classes"])
-        if self._directory_validation:
-            self._directory_validation.set_model(stages, head, options.get("embedding_selector"))
+        self._validation.set_model(stages, head, options.get("embedding_selector"))
 
         has_checkpoint = bool(files.list_checkpoints(plan.output_directory))
         if not plan.is_resume:
@@ -153,7 +148,7 @@ class Run:
         finished_step_count = self._state.darface.step
         validation_interval = self._plan.cfg.get("verbose")
         if finished_step_count and validation_interval and finished_step_count % validation_interval == 0:
-            self._validate_on_directory()
+            self._validation.validate_directory()
         if self.checkpointer.divergence_monitor:
             self.checkpointer.divergence_monitor.record_labels(labels)
 
@@ -168,10 +163,6 @@ class Run:
         resolved_config = remove_secrets({**self._script_cfg, "darface": self._state.darface.config.to_dict()})
         write_json(convert_numpy_scalars(resolved_config), plan.output_directory / files.RESOLVED_CONFIG_FILE)
 
-    def _validate_on_directory(self) -> None:
-        if self._directory_validation:
-            self._directory_validation.validate_model(self._state.darface, self._state.image_size)
-
     def _make_loader(self, get_dataloader: Callable, *args: Any, **kwargs: Any) -> Any:
         loader = replacements.make_loader(self._plan, get_dataloader, *args, **kwargs)
         if self._loader is None:
@@ -184,11 +175,8 @@ class Run:
         is_host_config = isinstance(cfg, Mapping) and "darface" in cfg
         script_settings = extract_settings({"darface": cfg["darface"]} if is_host_config else cfg)
         merged_config = merge_settings(plan_config.explicit_settings, script_settings, "the script")
-        if (
-            plan_config.tune
-            and not merged_config.tune
-            and (self._plan.published_parts.backbones or self._plan.published_parts.head)
-        ):
+        published_parts = self._plan.published_parts
+        if plan_config.tune and not merged_config.tune and (published_parts.backbones or published_parts.head):
             remedy = "The backbone and the head are built before that line, so also pass --set darface.tune=False."
             raise make_input_error("darface.tune", "False in the config", "False in the script's attach only", remedy)
         return merged_config
@@ -200,7 +188,7 @@ class Run:
         yield Substitution(torch, "save", self.checkpointer.save_file, (plan.host, plan.script.parent))
         yield Substitution(Scheduler, "__init__", self._state.register_scheduler)
         yield Substitution(scaler_class, "__init__", self._state.register_scaler)
-        if plan.cfg.get("using_wandb") or "wandb" in plan.code.packages:
+        if plan.cfg.get("using_wandb") or "\nimport wandb" in plan.source:
             yield from wandb_support.iterate_wandb_substitutions()
 
         for (module_name, attribute_path), wrapper in self._get_host_wrappers().items():
@@ -218,8 +206,8 @@ class Run:
         use_adaface = plugin_config.margin == "adaface"
         wrappers: dict[tuple[str, str], Callable[..., Any]] = {
             ("dataset", "get_dataloader"): self._make_loader,
-            ("utils.utils_callbacks", "CallBackVerification.__init__"): self._pair_validation.register_callback,
-            ("utils.utils_callbacks", "CallBackVerification.__call__"): self._pair_validation.record_call,
+            ("utils.utils_callbacks", "CallBackVerification.__init__"): self._validation.register_callback,
+            ("utils.utils_callbacks", "CallBackVerification.__call__"): self._validation.record_call,
         }
         if published_parts.validation:
             wrappers["eval.verification", "load_bin"] = replacements.load_pair_file

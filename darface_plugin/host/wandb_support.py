@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from darface_plugin.errors import make_input_error
-from darface_plugin.host.compat.substitution import Substitution
+from darface_plugin.host.compat.repairs import Substitution
 from darface_plugin.host.serialization import remove_secrets
 
 logger = logging.getLogger("darface")

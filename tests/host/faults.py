@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from darface_plugin.host.compat.substitution import Substitution
+from darface_plugin.host.compat.repairs import Substitution
 from tests.host.harness import wait_until
 
 EVENT_FUNCTIONS = {"step": (torch.Tensor, "backward"), "write": (torch, "save"), "rename": (os, "replace")}

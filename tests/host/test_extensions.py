@@ -94,6 +94,13 @@ def test_plain_setting_of_a_fork_with_the_same_name_stays_its_own(tmp_path):
     assert "\nmse\n" in project.train().assert_succeeded()
 
 
+def test_loss_that_the_script_adds_to_its_config_is_used(tmp_path):
+    project = Project(tmp_path, num_epoch=1)
+    statement = "    cfg.consistency_loss = lambda first, second: print('custom loss') or first.mean()\n"
+    project.edit_host_file("train_v2.py", "    setup_seed(", f"{statement}    setup_seed(")
+    assert "custom loss" in project.train(recipe="paper").assert_succeeded()
+
+
 class Brightness(Deformation):
     def __init__(self, limit, gamma=1.0):
         super().__init__()

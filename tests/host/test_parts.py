@@ -5,9 +5,9 @@ import torch
 
 from darface_plugin._utils import fingerprints
 from darface_plugin.errors import DArFaceError
-from darface_plugin.host.divergence import MAX_NONFINITE_STEPS, DivergenceMonitor
-from darface_plugin.host.plan import host_code
-from darface_plugin.host.published_parts import find_published_parts
+from darface_plugin.host import scripts
+from darface_plugin.host.checkpointer import MAX_NONFINITE_STEPS, DivergenceMonitor
+from darface_plugin.host.scripts import find_published_parts
 from tests.host.harness import MINI_HOST
 
 SAMPLE_SOURCE = (
@@ -61,9 +61,9 @@ def test_missing_packages_are_found_transitively_and_named_as_on_pypi(tmp_path, 
     (tmp_path / "tools").mkdir()
     (tmp_path / "train.py").write_text("import json\nfrom tools import scoring\n")
     (tmp_path / "tools" / "scoring.py").write_text("import train\nfrom sklearn.decomposition import PCA\n")
-    monkeypatch.delitem(host_code.sys.modules, "sklearn", raising=False)
-    monkeypatch.setattr(host_code.importlib.util, "find_spec", lambda name: None)
-    assert host_code.find_missing_packages(host_code.scan_host_code(tmp_path / "train.py", tmp_path).packages) == [
+    monkeypatch.delitem(scripts.sys.modules, "sklearn", raising=False)
+    monkeypatch.setattr(scripts.importlib.util, "find_spec", lambda name: None)
+    assert scripts.find_missing_packages(scripts.scan_host_code(tmp_path / "train.py", tmp_path).packages) == [
         "scikit-learn"
     ]
 

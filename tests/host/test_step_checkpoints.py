@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from darface_plugin.host.epoch_loop import UnsupportedLoopError, find_epoch_loop
+from darface_plugin.host.instrumentation import UnsupportedLoopError, find_epoch_loop
 from darface_plugin.host.patcher import add_lines
 from darface_plugin.host.scripts import parse_source
 from tests.conftest import ROOT

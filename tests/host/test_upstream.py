@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from darface_plugin.host.published_parts import find_published_parts
+from darface_plugin.host.scripts import find_published_parts
 from tests.host.faults import kill_at, send_signal, set_environment
 from tests.host.harness import (
     Project,

@@ -1,8 +1,9 @@
-"""The state that the host's checkpoint omits, and that a resumed run needs in order to equal an uninterrupted one."""
+"""What a resumed run needs beyond the host's checkpoint: the state that it omits, and the current schedule."""
 
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +13,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from darface_plugin.host.checkpoint.files import FORMAT_VERSION, STATE_KEY
-from darface_plugin.host.checkpoint.schedule import describe_schedule
-from darface_plugin.host.checkpoint.shards import Shard
+from darface_plugin._utils import distributed
+from darface_plugin.errors import make_input_error
+from darface_plugin.host.checkpoint.files import FORMAT_VERSION, STATE_KEY, Shard
 from darface_plugin.models.weights import apply_weights, read_weights
+
+_SCHEDULE_KEYS = ("lr", "num_image", "num_epoch", "warmup_epoch")
 
 
 @dataclass
@@ -117,3 +120,43 @@ def set_random_state(state: dict[str, Any]) -> None:
         return
     if len(state["cuda"]) == len(torch.cuda.get_rng_state()):  # The size differs between torch versions.
         torch.cuda.set_rng_state(state["cuda"])
+
+
+def get_total_batch_size(cfg: Mapping[str, Any]) -> int:
+    """Return the number of images per step, over all ranks."""
+    return int(cfg["batch_size"] * distributed.get_world_size())
+
+
+def get_steps_per_epoch(cfg: Mapping[str, Any]) -> int:
+    """Return the length of an epoch, as the host's schedule computes it."""
+    return int(cfg["num_image"] // get_total_batch_size(cfg))
+
+
+def describe_schedule(cfg: Mapping[str, Any]) -> dict[str, float]:
+    """Return the values that determine the learning rate of each step."""
+    values = {key: float(cfg.get(key, 0)) for key in _SCHEDULE_KEYS}
+    return {"total_batch": get_total_batch_size(cfg), **values}
+
+
+def rebuild_schedule(checkpoint: dict[str, Any], scheduler: Any, step: int) -> None:
+    """Advance a new `scheduler` to `step`, and put its state into `checkpoint`.
+
+    The host would load the saved schedule, which counts steps, and so train at rate 0 or never finish the decay.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns unless an optimizer step comes first.
+        for _ in range(step):
+            scheduler.step()
+    checkpoint["global_step"] = step
+    checkpoint["state_lr_scheduler"] = scheduler.state_dict()
+
+
+def update_hyperparameters(checkpoint: dict[str, Any], optimizer: Any, *, keep_saved_lr: bool) -> None:
+    """Overwrite the hyperparameters in the checkpoint's parameter groups with those of the new `optimizer`."""
+    saved_groups = checkpoint["state_optimizer"]["param_groups"]
+    if ("betas" in optimizer.param_groups[0]) != ("betas" in saved_groups[0]):
+        remedy = "Resume with the same optimizer."
+        raise make_input_error("optimizer", "that of the checkpoint", type(optimizer).__name__, remedy)
+    preserved_keys = ("params", "lr") if keep_saved_lr else ("params",)
+    for saved_group, current_group in zip(saved_groups, optimizer.param_groups):
+        saved_group.update({key: value for key, value in current_group.items() if key not in preserved_keys})

@@ -15,8 +15,8 @@ from unittest import mock
 import numpy as np
 from torch import distributed
 
-from darface_plugin.host.compat.repairs import iterate_repairs
-from darface_plugin.host.compat.substitution import apply_substitutions
+from darface_plugin.host.compat.repairs import apply_substitutions, iterate_repairs
+from darface_plugin.host.scripts import is_local_package
 
 SHIM_DIRECTORY = Path(__file__).resolve().with_name("shims")
 """Shims for mxnet and menpo. They go on `sys.path`, because spawned workers inherit that and not `sys.modules`."""
@@ -62,15 +62,8 @@ def install_shims() -> bool:
 def _unload_host_modules(host: Path, preloaded_names: set[str]) -> None:
     """Remove the host's modules and the shims from `sys.modules`, except those in `preloaded_names`."""
     for module_name in set(sys.modules) - preloaded_names:
-        package_name = module_name.partition(".")[0]
-        if package_name == "darface_plugin":
-            continue
-        if _contains_module(host, package_name) or _contains_module(SHIM_DIRECTORY, package_name):
+        if is_local_package(module_name, [host, SHIM_DIRECTORY]) and not module_name.startswith("darface_plugin"):
             del sys.modules[module_name]
-
-
-def _contains_module(directory: Path, name: str) -> bool:
-    return (directory / name).is_dir() or (directory / f"{name}.py").exists()
 
 
 @contextlib.contextmanager

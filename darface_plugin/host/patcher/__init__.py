@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import io
 import re
 from pathlib import Path
 
 from darface_plugin._utils.files import atomic_write
 from darface_plugin.errors import DArFaceError, make_input_error
-from darface_plugin.host.patcher.diff import make_unified_diff
 from darface_plugin.host.patcher.loop_finder import CallArguments, UnpatchableScriptError, find_insertion_points
-from darface_plugin.host.scripts import BYTE_ORDER_MARK, parse_source, read_script
+from darface_plugin.host.scripts import BYTE_ORDER_MARK, find_calls, get_called_name, parse_source, read_script
 
 IMPORT_LINE = "from darface_plugin import DArFace"
 ATTACH_TEMPLATE = "darface = DArFace.attach({})"
@@ -24,6 +24,8 @@ _ATTACH_PATTERN = r"darface = DArFace\.attach\((\w+|\[[\w, ]+\]), \w+(, \w+)?(, 
 _AUGMENT_PATTERN = r"(?P<batch>\w+, \w+) = darface\.augment\((?P=batch)\)"
 _FINISH_PATTERN = r"(?P<loss>\w+) = darface\.finish\((?P=loss)\)"
 _INSERTED_LINE = re.compile(rf"\s*({IMPORT_LINE}|{_ATTACH_PATTERN}|{_AUGMENT_PATTERN}|{_FINISH_PATTERN})\s*(#.*)?\s*")
+
+NO_NEWLINE_MARKER = "\n\\ No newline at end of file\n"
 
 
 def is_patched(source: str) -> bool:
@@ -38,10 +40,9 @@ def is_patched(source: str) -> bool:
     Raises:
         DArFaceError: If `source` is not valid Python.
     """
-    callees = [ast.unparse(node.func) for node in ast.walk(parse_source(source)) if isinstance(node, ast.Call)]
-    calls_attach = any(callee.endswith("DArFace.attach") for callee in callees)
-    calls_augment = any(callee.endswith(".augment") for callee in callees)
-    return calls_attach and calls_augment
+    tree = parse_source(source)
+    calls_attach = any(get_called_name(call).endswith("DArFace.attach") for call in find_calls(tree))
+    return calls_attach and bool(find_calls(tree, "augment"))
 
 
 def add_lines(source: str) -> str:
@@ -197,3 +198,37 @@ def _insert_line(lines: list[str], statement: ast.stmt, text: str, after: bool =
             raise UnpatchableScriptError(f"several statements on line {last_line_number}")
         insertion_index = last_line_number
     lines.insert(insertion_index, indentation + text + line_ending)
+
+
+def make_unified_diff(old_text: str, new_text: str, file_name: str) -> str:
+    """Return a patch for `git apply` and `patch -p1`, or "" if the texts are equal.
+
+    Each hunk has one line of context after the change and none before it. There is no `diff --git` header, so git
+    resolves `file_name` against the working directory and not against the repository's root.
+    """
+    old_lines = io.StringIO(old_text, newline="\n").readlines()
+    new_lines = io.StringIO(new_text, newline="\n").readlines()
+    matcher = difflib.SequenceMatcher(None, old_lines, new_lines, autojunk=False)
+    hunks = []
+    for operation, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        if operation == "equal":
+            continue
+        removed_lines = old_lines[old_start:old_end]
+        added_lines = new_lines[new_start:new_end]
+        context_lines = old_lines[old_end : old_end + 1]
+        old_count = len(removed_lines) + len(context_lines)
+        new_count = len(added_lines) + len(context_lines)
+        header = f"@@ -{old_start + 1},{old_count} +{new_start + 1},{new_count} @@\n"
+        body = _prefix_lines("-", removed_lines) + _prefix_lines("+", added_lines) + _prefix_lines(" ", context_lines)
+        hunks.append(header + body)
+    if not hunks:
+        return ""
+    return f"--- a/{file_name}\n+++ b/{file_name}\n" + "".join(hunks)
+
+
+def _prefix_lines(prefix: str, lines: list[str]) -> str:
+    """Join `lines`, each preceded by `prefix`, and mark a missing final newline."""
+    text = "".join(prefix + line for line in lines)
+    if text and not text.endswith("\n"):
+        text += NO_NEWLINE_MARKER
+    return text

@@ -1,21 +1,13 @@
-"""Data-flow analysis of a `for` loop: traces its batch through the loop body to the loss of a backward pass."""
+"""Data-flow analysis of a `for` loop: traces its batch through the loop body to the loss of a backward pass.
+
+The queries on the syntax tree stay within one scope: none descends into a nested function or class.
+"""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
-
-from darface_plugin.host.patcher.syntax import (
-    ASSIGNMENT_TYPES,
-    Scope,
-    contains_call,
-    find_assigned_names,
-    find_attribute_owners,
-    get_variable_name,
-    iterate_assignments,
-    walk_nodes,
-)
+from typing import NamedTuple, Union
 
 # Tensor methods that change the device, dtype, layout or shape, and keep the samples and their order.
 _CONVERSION_METHODS = ("to", "cuda", "cpu", "contiguous", "float", "long", "squeeze", "view")
@@ -23,6 +15,11 @@ _CONVERSION_METHODS = ("to", "cuda", "cpu", "contiguous", "float", "long", "sque
 _MODULE_ATTRIBUTES = ("parameters", "named_parameters", "state_dict", "module", "train")
 # Tensor attributes whose results hold no per-sample data.
 _NON_SAMPLE_ATTRIBUTES = ("size", "shape", "device", "dtype", "item")
+
+Scope = Union[ast.Module, ast.FunctionDef]
+
+ASSIGNMENT_TYPES = (ast.Assign, ast.AnnAssign, ast.AugAssign)
+_NESTED_SCOPE_TYPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 class TrainingStep(NamedTuple):
@@ -176,7 +173,8 @@ class _BatchTracer:
             backbone_call = self._first_module_call
         backbone_line = backbone_call.statement.lineno
         images_name = _get_converted_name(backbone_call.batch_arguments[0]) if backbone_call.batch_arguments else ""
-        labels_name = _find_labels_name(label_calls, images_name)
+        argument_names = [_get_converted_name(argument) for call in label_calls for argument in call.batch_arguments]
+        labels_name = next((name for name in argument_names if name != images_name), "")
         # `augment` precedes the backbone's call, so it needs the variable that later labels are converted from.
         if labels_name in self._definitions and self._definitions[labels_name].lineno > backbone_line:
             labels_name = _get_converted_name(self._definitions[labels_name])
@@ -220,18 +218,58 @@ def _select_main_chain(chains: Iterable[_CallChain | None]) -> _CallChain | None
     return max(candidates, key=get_priority, default=None)
 
 
-def _find_labels_name(label_calls: list[_Call], images_name: str) -> str:
-    """Return the name of the first batch argument other than the images, or "" if it is not a variable."""
-    for call in label_calls:
-        for argument in call.batch_arguments:
-            name = _get_converted_name(argument)
-            if name != images_name:
-                return name
-    return ""
-
-
 def _get_converted_name(node: ast.expr) -> str:
     """Return "x" for `x`, `x.to(device)`, `x.cuda().long()` and similar, and "" for any other expression."""
     while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _CONVERSION_METHODS:
         node = node.func.value
     return get_variable_name(node)
+
+
+def walk_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yield `nodes` and their descendants in pre-order."""
+    stack = list(nodes)[::-1]
+    while stack:
+        node = stack.pop()
+        yield node
+        if not isinstance(node, _NESTED_SCOPE_TYPES):
+            stack += list(ast.iter_child_nodes(node))[::-1]
+
+
+def get_variable_name(node: ast.AST) -> str:
+    """Return the identifier of a plain variable, or "" for any other node."""
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def find_assigned_names(nodes: Iterable[ast.AST]) -> set[str]:
+    """Return the names of the variables that `nodes` write."""
+    return {node.id for node in walk_nodes(nodes) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def find_loaded_names(nodes: Iterable[ast.AST]) -> set[str]:
+    """Return the names of the variables that `nodes` read."""
+    return {node.id for node in walk_nodes(nodes) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+
+
+def find_attribute_owners(nodes: Iterable[ast.AST], attribute_names: tuple[str, ...]) -> list[ast.expr]:
+    """Return the expression `owner` of each `owner.attribute` whose attribute is one of `attribute_names`."""
+    attributes = [node for node in walk_nodes(nodes) if isinstance(node, ast.Attribute)]
+    return [attribute.value for attribute in attributes if attribute.attr in attribute_names]
+
+
+def iterate_assignments(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Yield (target, value) for each assignment. `a, b = x, y` yields two pairs."""
+    for node in walk_nodes(nodes):
+        if not isinstance(node, ASSIGNMENT_TYPES) or node.value is None:
+            continue
+        target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+        value = node.value
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+            yield from zip(target.elts, value.elts)
+        else:
+            yield target, value
+
+
+def contains_call(nodes: Iterable[ast.AST], function_name: str) -> bool:
+    """Return whether `nodes` call a function or method named `function_name`."""
+    callees = (node.func for node in walk_nodes(nodes) if isinstance(node, ast.Call))
+    return any(function_name in (get_variable_name(callee), getattr(callee, "attr", "")) for callee in callees)

@@ -6,14 +6,14 @@ import ast
 from typing import NamedTuple
 
 from darface_plugin.errors import DArFaceError
-from darface_plugin.host.patcher.dataflow import TrainingStep, find_training_steps
-from darface_plugin.host.patcher.syntax import (
+from darface_plugin.host.patcher.dataflow import (
     Scope,
+    TrainingStep,
     contains_call,
     find_assigned_names,
     find_attribute_owners,
     find_loaded_names,
-    get_call_arguments,
+    find_training_steps,
     get_variable_name,
     iterate_assignments,
     walk_nodes,
@@ -146,8 +146,8 @@ def _check_step(step: TrainingStep) -> None:
     """Raise UnpatchableScriptError if the inserted lines would not see the images or the loss that are trained on."""
     for target, value in iterate_assignments(step.loop.body):
         if isinstance(value, ast.Call) and step.images_name in find_assigned_names([target]):
-            arguments = [ast.unparse(argument) for argument in get_call_arguments(value)]
-            if step.backbone_names[0] in arguments:
+            arguments = [*value.args, *(keyword.value for keyword in value.keywords)]
+            if step.backbone_names[0] in map(ast.unparse, arguments):
                 raise UnpatchableScriptError(
                     f"a loop that already warps its batch with the backbone, on line {value.lineno}",
                     "Remove that line first, or both methods would warp the batch.",
@@ -175,7 +175,9 @@ def _find_augment_point(step: TrainingStep) -> ast.stmt:
     forward_indices = [index for index, statement in enumerate(body) if contains_call([statement], backbone_name)]
     augment_index = 0
     for index, statement in enumerate(body[: forward_indices[-1] + 1]):
-        if batch_names & find_assigned_names([statement]) or _may_skip_batch(statement):
+        branch = statement.body if isinstance(statement, ast.If) else []
+        may_skip_batch = any(isinstance(node, (ast.Continue, ast.Break)) for node in branch)
+        if batch_names & find_assigned_names([statement]) or may_skip_batch:
             augment_index = index + 1
     if augment_index > forward_indices[0]:
         line_number = body[augment_index - 1].lineno
@@ -185,10 +187,6 @@ def _find_augment_point(step: TrainingStep) -> ast.stmt:
         )
     _check_sample_order(step, augment_index)
     return body[augment_index]
-
-
-def _may_skip_batch(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and any(isinstance(node, (ast.Continue, ast.Break)) for node in statement.body)
 
 
 def _check_sample_order(step: TrainingStep, augment_index: int) -> None:

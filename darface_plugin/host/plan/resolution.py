@@ -18,25 +18,17 @@ from darface_plugin.data.images import FACE_SIZE, read_face
 from darface_plugin.data.source import sample_indices
 from darface_plugin.errors import DArFaceError, Findings, make_input_error
 from darface_plugin.evaluation.folder import FaceSet
+from darface_plugin.host import scripts
 from darface_plugin.host.checkpoint.files import has_saved_state
 from darface_plugin.host.checkpoint.record import Record, read_record
+from darface_plugin.host.instrumentation import UnsupportedLoopError, find_epoch_loop
 from darface_plugin.host.patcher import add_lines
-from darface_plugin.host.plan.config import (
-    DERIVED_KEYS,
-    Layers,
-    build_host_config,
-    extract_extensions,
-    get_plugin_settings,
-    read_layers,
-)
-from darface_plugin.host.plan.host_code import HostCode, find_config_option, scan_host_code
-from darface_plugin.host.plan.resuming import merge_saved_settings
-from darface_plugin.host.published_parts import PublishedParts, find_published_parts
-from darface_plugin.host.scripts import read_script
+from darface_plugin.host.plan import config
 from darface_plugin.host.wandb_support import clear_wandb_placeholders
 from darface_plugin.method.config import DArFaceConfig
 
 DEFAULT_IMAGE_SIZE = (FACE_SIZE, FACE_SIZE)
+NO_STEP_CHECKPOINTS = "The run cannot save within an epoch, on a timer or on a signal, because {}."
 FINE_TUNING_LR = {"sgd": 1e-3, "adamw": 1e-5}
 SCRATCH_LR = {"sgd": 0.1, "adamw": 1e-3}
 """The rates that the host's configs/base.py gives for each optimizer."""
@@ -50,10 +42,10 @@ class Plan:
     script: Path
     source: str
     """The script's text, with the three lines."""
-    code: HostCode
-    published_parts: PublishedParts
+    code: scripts.HostCode
+    published_parts: scripts.PublishedParts
     config_path: Path
-    layers: Layers
+    layers: config.Layers
     requested_settings: Mapping[str, Any]
     """All layers merged, and on a resume merged with the saved settings."""
     job_settings: Mapping[str, Any]
@@ -72,9 +64,8 @@ class Plan:
     """The record of the run that this one resumes, or None for a new run."""
     script_arguments: tuple[str, ...]
     world_size: int
-    problems: tuple[str, ...]
-    """What could not be resolved. The corresponding field holds a default."""
-    notes: tuple[str, ...]
+    findings: Findings
+    """Its problems are what could not be resolved. The corresponding field holds a default."""
 
     @property
     def output_directory(self) -> Path:
@@ -86,36 +77,57 @@ class Plan:
         """Whether the run continues from saved state."""
         return self.saved_record is not None
 
+    @property
+    def step_checkpoint_obstacle(self) -> str | None:
+        """Why the run cannot save within an epoch, or None if it can."""
+        if not self.cfg["save_all_states"]:
+            return "save_all_states is False"
+        if not self.published_parts.checkpoints:
+            return "the script has its own checkpoint files"
+        if not self.published_parts.loader or self.cfg.get("dali") or self.cfg["rec"] == "synthetic":
+            return "a fork's loader, DALI and the synthetic dataset cannot skip batches"
+        try:
+            find_epoch_loop(scripts.parse_source(self.source))
+        except UnsupportedLoopError as error:
+            return str(error)
+        return None
+
     def build_command_line(self, config_argument: str) -> list[str]:
         """Return the script's `sys.argv[1:]`."""
-        config_option = find_config_option(self.source)
+        config_option = scripts.find_config_option(self.source)
         config_arguments = [config_option, config_argument] if config_option else [config_argument]
         return [*config_arguments, *self.script_arguments]
 
 
 def resolve_plan(
-    config: Path, overrides: Mapping[str, str], script: Path | None, host: Path, script_arguments: Sequence[str] = ()
+    config_file: Path,
+    overrides: Mapping[str, str],
+    script: Path | None,
+    host: Path,
+    script_arguments: Sequence[str] = (),
 ) -> Plan:
     """Build the Plan. Call this inside `use_host_environment`. It writes no file."""
     findings = Findings([], [])
     script = find_script(script, host)
-    config_path = find_file("Config", config, host)
-    source = read_script(script)[0]
-    code = scan_host_code(script, host)
-    published_parts = find_published_parts(host, source)
+    config_path = find_file("Config", config_file, host)
+    source = scripts.read_script(script)[0]
+    code = scripts.scan_host_code(script, host)
+    published_parts = scripts.find_published_parts(host, source)
     with findings.collect_problems():
         source = add_lines(source)
 
-    layers, extensions = extract_extensions(read_layers(config_path, host, overrides, code, findings), code, findings)
+    layers, extensions = config.extract_extensions(
+        config.read_layers(config_path, host, overrides, code, findings), code, findings
+    )
     requested = {**layers.base, **layers.file, **layers.overrides}
-    output = build_host_config(requested, config_path, host)["output"]
+    output = config.build_host_config(requested, config_path, host)["output"]
     saved_record = None
     if requested.get("resume") == 1 and isinstance(output, str):
         if has_saved_state(Path(output), requested["init_from"]):
             saved_record = Record()
             with findings.collect_problems():
                 saved_record = read_record(Path(output), published_parts.checkpoints)
-            requested = merge_saved_settings(layers, saved_record, code.read_keys, findings)
+            requested = config.merge_saved_settings(layers, saved_record, code.read_keys, findings)
         else:
             requested["resume"] = False
             findings.notes.append(f"{output} has no checkpoint yet, so the run starts from the beginning.")
@@ -126,9 +138,9 @@ def resolve_plan(
 
     plugin_config = DArFaceConfig()
     with findings.collect_problems():
-        plugin_config = DArFaceConfig.from_mapping(get_plugin_settings(requested))
+        plugin_config = DArFaceConfig.from_mapping(config.get_plugin_settings(requested))
 
-    data = _open_training_data(build_host_config(requested, config_path, host)["rec"], published_parts, findings)
+    data = _open_training_data(config.build_host_config(requested, config_path, host)["rec"], published_parts, findings)
     image_size: Sequence[int] = DEFAULT_IMAGE_SIZE
     if saved_record and saved_record.settings:
         image_size = saved_record.image_size
@@ -148,10 +160,10 @@ def resolve_plan(
         code=code,
         published_parts=published_parts,
         config_path=config_path,
-        layers=Layers(*map(MappingProxyType, layers)),
+        layers=config.Layers(*map(MappingProxyType, layers)),
         requested_settings=MappingProxyType(requested),
         job_settings=MappingProxyType(job_settings),
-        cfg=MappingProxyType(build_host_config(job_settings, config_path, host)),
+        cfg=MappingProxyType(config.build_host_config(job_settings, config_path, host)),
         plugin_config=plugin_config,
         extensions=MappingProxyType(extensions),
         data=data,
@@ -160,8 +172,7 @@ def resolve_plan(
         saved_record=saved_record,
         script_arguments=tuple(script_arguments),
         world_size=int(os.environ.get("WORLD_SIZE", 1)),
-        problems=tuple(findings.problems),
-        notes=tuple(findings.notes),
+        findings=findings,
     )
 
 
@@ -192,7 +203,7 @@ def _find_stored_size(data: Source) -> Sequence[int]:
     return next((size for size, count in size_counts.items() if 2 * count > len(indices)), DEFAULT_IMAGE_SIZE)
 
 
-def _open_training_data(rec: object, published_parts: PublishedParts, findings: Findings) -> Source | None:
+def _open_training_data(rec: object, published_parts: scripts.PublishedParts, findings: Findings) -> Source | None:
     """Open `rec`. A failure is a problem only for the published loader, since a fork's may read other formats."""
     if isinstance(rec, str) and rec != "synthetic":
         with findings.collect_problems() if published_parts.loader else contextlib.suppress(DArFaceError):
@@ -210,9 +221,9 @@ def _open_validation_faces(val_directory: object, findings: Findings) -> FaceSet
 
 
 def _derive_dataset_sizes(requested: Mapping[str, Any], data: Source | None, findings: Findings) -> dict[str, int]:
-    """Return the values of those DERIVED_KEYS that the settings leave at None."""
+    """Return the values of those config.DERIVED_KEYS that the settings leave at None."""
     derived = {}
-    for key in DERIVED_KEYS:
+    for key in config.DERIVED_KEYS:
         if not data or requested[key] is not None:
             continue
         with findings.collect_problems():

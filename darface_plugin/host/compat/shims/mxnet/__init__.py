@@ -4,11 +4,16 @@ Functions and their parameters have the names that they have in mxnet.
 """
 
 import sys
+from types import ModuleType
 
-from . import gluon, image, ndarray, recordio
+from . import image, ndarray, recordio
 
 nd = sys.modules[f"{__name__}.nd"] = ndarray
 img = sys.modules[f"{__name__}.img"] = image
+# Of mxnet.gluon, forks use only the base class of datasets, which has no behaviour.
+gluon = sys.modules[f"{__name__}.gluon"] = ModuleType("gluon")
+vars(gluon)["data"] = sys.modules[f"{__name__}.gluon.data"] = ModuleType("data")
+gluon.data.Dataset = type("Dataset", (), {})
 
 __all__ = ["gluon", "image", "img", "nd", "ndarray", "recordio"]
 
