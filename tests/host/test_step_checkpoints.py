@@ -103,7 +103,8 @@ def test_signal_to_torchrun_alone_makes_its_workers_save_and_stop(project, unint
     environment = {**os.environ, **CPU_ENVIRONMENT, "PYTHONPATH": str(ROOT)}
     # The workers hold the pipes open, so this also waits for those that outlive torchrun.
     result = subprocess.run(command, cwd=project.directory, env=environment, capture_output=True, text=True)
-    assert result.returncode != 0 and "Saved a checkpoint" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == (1 if signal_number == signal.SIGTERM else -signal.SIGUSR1)
+    assert "Saved a checkpoint" in result.stdout, result.stdout + result.stderr
     assert project.load_file("out/checkpoint_gpu_1.pt")["global_step"] <= 2
     project.train(resume=True, **TWO_RANK_SETTINGS).assert_succeeded()
     assert_same_run(project, uninterrupted, ranks=2)
