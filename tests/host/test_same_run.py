@@ -245,7 +245,7 @@ def test_run_continues_after_an_overflow_on_one_rank(project, recipe):
     project.edit_host_file(
         "backbones/__init__.py", "images):\n", "images, overflow=False):\n        images = images / (not overflow)\n"
     )
-    output = project.train(ranks=2, fp16=True, recipe=recipe, curriculum="steps").assert_succeeded()
+    output = project.train(ranks=2, fp16=True, recipe=recipe, curriculum="steps", search=True).assert_succeeded()
     assert all(value.isfinite().all() for value in project.load_file("out/model.pt").values())
     rank_1_weights = project.load_file("out/checkpoint_gpu_1.pt")["state_dict_backbone"]
     assert all(value.isfinite().all() for value in rank_1_weights.values()) == (recipe != "off")
@@ -258,7 +258,7 @@ def test_random_share_counts_all_ranks(project):
         "hidden.float()",
         "hidden.float() * (self.training or torch.distributed.get_rank() == 0)",
     )
-    output = project.train(ranks=2, num_epoch=1, curriculum="steps").assert_succeeded()
+    output = project.train(ranks=2, num_epoch=1, curriculum="steps", search=True).assert_succeeded()
     assert set(parse_logged_values("random_share", output)) == {0.5}
 
 
