@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -34,16 +35,13 @@ class Augmenter:
         head_loss: HeadLoss,
     ) -> None:
         self._deformer = deformer
-        self._config = config = deformer.config
         self._head_loss = head_loss
-        self._network = NormalizedNetwork(backbone, config.make_normalization(), select_embeddings)
+        self._network = NormalizedNetwork(backbone, deformer.config.make_normalization(), select_embeddings)
         self._state = StateTracker(backbone, deformer)
         self._has_inspected_backbone = False
         self._tunable_networks: list[nn.Module] = []
         self._handles: list[RemovableHandle] = []
-        self._search = True
-        self._skip_images = False
-        self.replayer = Replayer(self._make_views)
+        self.replayer = Replayer()
 
     def __call__(
         self,
@@ -60,18 +58,18 @@ class Augmenter:
         if not self._has_inspected_backbone:
             self._inspect_backbone(images)
             self._has_inspected_backbone = True
-        self._search = search
-        self._skip_images = skip_images
         self.restore_layers()
         for network in self._tunable_networks:
             self._handles += backbones.register_tuning_hooks(network)
-        if self._config.tune and not images.is_cuda:
-            # At strength 0 every view is discarded. Only on the CPU can that be read without a host sync.
-            self._search = search and not (skip_images and strength == 0)
-        if measures_gain or not (self._config.tune and images.is_cuda):
-            return self._make_views(call_eagerly, images, labels, samples, strength, measures_gain)
-        key = (self._state.get_cache_key(), self._deformer.config, search, skip_images)
-        return Views(*self.replayer(key, images, labels, samples, strength))
+        config = self._deformer.config
+        if config.tune and not images.is_cuda and skip_images and strength == 0:
+            search = False  # Every view is discarded. Only on the CPU can the strength be read without a host sync.
+        options = {"skip_images": skip_images, "measures_gain": measures_gain}
+        make_batch = functools.partial(self._make_views, self._network if search else None, options)
+        if measures_gain or not (config.tune and images.is_cuda):
+            return make_batch(call_eagerly, images, labels, samples, strength)
+        key = (self._state.get_cache_key(), config, search, skip_images)
+        return Views(*self.replayer(make_batch, key, images, labels, samples, strength))
 
     def restore_layers(self) -> None:
         """Remove the tuning hooks, so that the backbone is unmodified between steps."""
@@ -91,10 +89,10 @@ class Augmenter:
         try:
             inspect.signature(backbone.forward).bind(images)
         except TypeError as error:
-            if self._deformer.config.calls_network and self._config.ratios[1]:
+            if self._deformer.config.calls_network and self._deformer.config.ratios[1]:
                 remedy = "The search passes only images. Give the other parameters defaults, or set search=False."
                 raise make_input_error("backbone", "a forward that needs only images", error, remedy) from None
-        if not self._config.tune:
+        if not self._deformer.config.tune:
             return
         self._tunable_networks = backbones.find_tunable_networks(backbone)
         if not images.is_cuda:
@@ -104,13 +102,7 @@ class Augmenter:
                 backbones.install_graphs(network)
 
     def _make_views(
-        self,
-        call_outside_graph: Callable[..., Tensor],
-        images: Tensor,
-        labels: Tensor,
-        samples: Tensor,
-        strength: Tensor,
-        measures_gain: bool = False,
+        self, network: NormalizedNetwork | None, options: dict, call_outside_graph: Callable, *tensors: Tensor
     ) -> Views:
         def compute_direction(embeddings: Tensor, labels: Tensor) -> Tensor:
             return call_outside_graph(embeddings, self._head_loss.compute_direction, embeddings, labels)
@@ -118,15 +110,8 @@ class Augmenter:
         def compare_candidates(embeddings: Tensor, labels: Tensor) -> Tensor:
             return call_outside_graph(embeddings[..., 0], self._head_loss.compare_candidates, embeddings, labels)
 
-        views = make_views(
-            self._deformer,
-            self._network if self._search else None,
-            HeadLoss(compute_direction, compare_candidates),
-            self._network.normalization.invert(images),
-            labels,
-            samples,
-            strength,
-            skip_images=self._skip_images,
-            measures_gain=measures_gain,
-        )
+        images, labels, samples, strength = tensors
+        rgb_images = self._network.normalization.invert(images)
+        head_loss = HeadLoss(compute_direction, compare_candidates)
+        views = make_views(self._deformer, network, head_loss, rgb_images, labels, samples, strength, **options)
         return views._replace(images=self._network.prepare_input(views.images))

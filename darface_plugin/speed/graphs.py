@@ -7,7 +7,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any
@@ -16,13 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from darface_plugin.errors import DArFaceError
-from darface_plugin.speed.recognition import (
-    TORCH_CLASSES,
-    has_user_hooks,
-    is_plain_backward,
-    is_plain_call,
-    is_recognized,
-)
+from darface_plugin.speed import recognition
 
 logger = logging.getLogger("darface")
 
@@ -47,7 +41,7 @@ class StateTracker:
         key: list[Hashable] = [torch.is_autocast_enabled()]
         for layer in self._layers:
             attributes = vars(layer)
-            names = SCHEDULED_ATTRIBUTE_NAMES if type(layer) in TORCH_CLASSES else attributes
+            names = SCHEDULED_ATTRIBUTE_NAMES if type(layer) in recognition.TORCH_CLASSES else attributes
             for value in (*layer._parameters.values(), *layer._buffers.values(), *map(attributes.get, names)):
                 if type(value) in (bool, int, float, str):
                     key.append(value)
@@ -56,27 +50,55 @@ class StateTracker:
         return tuple(key)
 
 
-@contextmanager
-def _mark_search() -> Iterator[None]:
-    token = _is_in_search.set(True)
-    try:
-        yield
-    finally:
-        _is_in_search.reset(token)
+class _GraphRunner:
+    """Warms up, checks for host syncs, and then captures. A sync or a failed capture leaves it eager, with a warning.
 
+    Attributes:
+        recording: The captured graphs, or None while it runs eagerly.
+    """
 
-@contextmanager
-def _use_capture_stream() -> Iterator[torch.cuda.Stream]:
-    """Wait for pending GPU work, then make a new stream current. The default stream cannot be captured."""
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()  # A graph's private memory pool cannot reuse the allocator's cached blocks.
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        try:
-            yield stream
-        except RuntimeError:
-            _reset_generator_capture_state()
-            raise
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._cache_key: Hashable = None
+        self._call_count = 0
+        self._is_capture_enabled = torch.__version__ >= "2.1"  # Earlier versions lack `capture_error_mode`.
+        self.recording: Any = None
+
+    def _update_recording(self, cache_key: Hashable, capture: Callable[[], Any]) -> None:
+        """Restart the warm-up if `cache_key` has changed. At its end, set `recording` to the result of `capture`."""
+        if cache_key != self._cache_key:
+            self._cache_key = cache_key
+            self._call_count = 0
+            self.recording = None
+        self._call_count += 1
+        if not (self._is_capture_enabled and self._call_count == WARM_UP_CALLS + 1):
+            return
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # A graph's private memory pool cannot reuse the allocator's cached blocks.
+        with torch.cuda.stream(torch.cuda.Stream()):  # The default stream cannot be captured.
+            try:
+                self.recording = capture()
+            except RuntimeError as error:
+                self._disable_capture(error)
+                with suppress(RuntimeError):
+                    _reset_generator_capture_state()
+
+    @contextmanager
+    def _detect_host_syncs(self) -> Iterator[None]:
+        """In the last call of the warm-up, disable the capture if the block synchronizes with the GPU."""
+        if not (self._is_capture_enabled and self._call_count == WARM_UP_CALLS):
+            yield
+            return
+        with warnings.catch_warnings(record=True) as caught_warnings, _use_sync_debug_mode("warn"):
+            warnings.simplefilter("always")
+            yield
+        host_syncs = [warning for warning in caught_warnings if "called a synchronizing" in str(warning.message)]
+        if host_syncs:
+            self._disable_capture(f"{host_syncs[0].filename}:{host_syncs[0].lineno} synchronizes with the GPU")
+
+    def _disable_capture(self, reason: object) -> None:
+        self._is_capture_enabled = False
+        logger.warning("DArFace: the %s runs without CUDA graphs, which is slower. Reason: %s", self._name, reason)
 
 
 def _reset_generator_capture_state() -> None:
@@ -89,20 +111,13 @@ def _reset_generator_capture_state() -> None:
 
 
 @contextmanager
-def _detect_host_syncs() -> Iterator[list[str]]:
-    """Yield a list that, after the block, describes each line that synchronized with the GPU. It cannot be captured."""
-    descriptions: list[str] = []
+def _use_sync_debug_mode(mode: int | str) -> Iterator[None]:
     original_mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught_warnings:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield descriptions
-        finally:
-            torch.cuda.set_sync_debug_mode(original_mode)
-    for warning in caught_warnings:
-        if "called a synchronizing" in str(warning.message):
-            descriptions.append(f"{warning.filename}:{warning.lineno} synchronizes with the GPU")
+    with ExitStack() as stack:
+        if mode != original_mode:  # The first change warns that this is a prototype feature.
+            torch.cuda.set_sync_debug_mode(mode)
+            stack.callback(torch.cuda.set_sync_debug_mode, original_mode)
+        yield
 
 
 def call_eagerly(template: Tensor, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
@@ -110,149 +125,97 @@ def call_eagerly(template: Tensor, function: Callable[..., Tensor], *arguments: 
     return function(*arguments)
 
 
-class Replayer:
-    """Calls `function(call_eagerly, *tensors)`. After `WARM_UP_CALLS`, captures its kernels and replays them.
+class Replayer(_GraphRunner):
+    """Replays the search, whose graph is split at its collectives, so that the ranks need not agree on the capture."""
 
-    `function` returns a tuple of tensors, and runs its collectives through its first argument, where the graph is
-    split. They run equally often whether this rank captures, replays or runs eagerly, so the ranks need not agree on
-    that. If `function` synchronizes with the host, or the capture fails, it logs a warning and stays eager.
-    """
+    def __init__(self) -> None:
+        super().__init__("search")
 
-    def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
-        self._function = function
-        self._is_capture_enabled = torch.__version__ >= "2.1"  # Earlier versions lack `capture_error_mode`.
-        self._reset_state(None)
+    def __call__(self, function: Callable[..., tuple], key: Hashable, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Return `function(call_eagerly, *tensors)`. It must run its collectives through its first argument.
 
-    @property
-    def is_replaying(self) -> bool:
-        """Whether a capture exists for the current key."""
-        return bool(self._segments)
-
-    def __call__(self, key: Hashable, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """Run the function. A change of the tensors' metadata or of `key`, which covers all other state, recaptures."""
-        tensor_metadata = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-        cache_key = (key, *tensor_metadata)
-        if cache_key != self._cache_key:
-            self._reset_state(cache_key)
-        self._call_count += 1
-        with torch.cuda.device(tensors[0].device), _mark_search():
-            if self._is_capture_enabled and self._call_count == WARM_UP_CALLS:
-                return self._call_with_sync_detection(tensors)
-            if self._is_capture_enabled and self._call_count == WARM_UP_CALLS + 1:
-                self._capture_segments(tensors)
-            if not self._segments:
-                return self._function(call_eagerly, *tensors)
-            return self._replay_segments(tensors)
-
-    def _reset_state(self, cache_key: Hashable) -> None:
-        """Discard the capture and restart the warm-up."""
-        self._cache_key = cache_key
-        self._call_count = 0
-        self._segments: list[Callable[[], Any]] = []  # Graph replays, alternating with eager calls.
-        self._static_inputs: list[Tensor] = []
-        self._static_outputs: tuple[Tensor, ...] = ()
-
-    def _disable_capture(self, reason: object) -> None:
-        self._is_capture_enabled = False
-        self._reset_state(self._cache_key)
-        logger.warning("DArFace: the search runs without CUDA graphs, which is slower. Reason: %s", reason)
-
-    def _call_with_sync_detection(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Run eagerly, and disable the capture if any code but the eager calls synchronizes with the host."""
-        original_mode = torch.cuda.get_sync_debug_mode()
-
-        def call_without_detection(template: Tensor, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-            torch.cuda.set_sync_debug_mode(original_mode)
-            result = function(*arguments)
-            torch.cuda.set_sync_debug_mode("warn")
-            return result
-
-        with _detect_host_syncs() as host_syncs:
-            outputs = self._function(call_without_detection, *tensors)
-        if host_syncs:
-            self._disable_capture(host_syncs[0])
-        return outputs
-
-    def _capture_segments(self, tensors: tuple[Tensor, ...]) -> None:
-        """Capture the function as a sequence of graphs that share one memory pool. No captured kernel runs yet."""
-        self._static_inputs = [tensor.clone() for tensor in tensors]
-        memory_pool = torch.cuda.graph_pool_handle()
-        graphs: list[torch.cuda.CUDAGraph] = []
-
-        def begin_graph() -> None:
-            graph = torch.cuda.CUDAGraph()
-            graphs.append(graph)
-            self._segments.append(graph.replay)
-            graph.capture_begin(pool=memory_pool, capture_error_mode=CAPTURE_MODE)
-
-        def split_graph(template: Tensor, function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-            static_result = torch.empty_like(template)
-            graphs[-1].capture_end()
-            self._segments.append(lambda: static_result.copy_(function(*arguments)))
-            begin_graph()
-            return static_result
-
+        A change of the tensors' metadata or of `key`, which covers `function` and all other state, recaptures.
+        """
+        # The eager calls keep the caller's mode, because a sync in them does not prevent the capture.
+        call_outside_graph = _use_sync_debug_mode(torch.cuda.get_sync_debug_mode())(call_eagerly)
+        cache_key = (key, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])
+        token = _is_in_search.set(True)
         try:
-            with _use_capture_stream():
-                begin_graph()
-                try:
-                    self._static_outputs = self._function(split_graph, *self._static_inputs)
-                finally:
-                    graphs[-1].capture_end()
-        except RuntimeError as error:
-            self._disable_capture(error)
+            with torch.cuda.device(tensors[0].device):
+                self._update_recording(cache_key, lambda: _capture_segments(function, tensors))
+                with self._detect_host_syncs():
+                    return self.recording(*tensors) if self.recording else function(call_outside_graph, *tensors)
+        finally:
+            _is_in_search.reset(token)
 
-    def _replay_segments(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Replay the capture on `tensors`. The outputs are copies, because the next replay overwrites the originals."""
-        for static_input, tensor in zip(self._static_inputs, tensors):
+
+def _capture_segments(function: Callable[..., tuple], tensors: tuple[Tensor, ...]) -> Callable[..., tuple]:
+    """Capture `function` as graphs that share one memory pool, and return a function that replays them."""
+    static_inputs = [tensor.clone() for tensor in tensors]
+    memory_pool = torch.cuda.graph_pool_handle()
+    graphs: list[torch.cuda.CUDAGraph] = []
+    segments: list[Callable[[], Any]] = []  # Graph replays, alternating with eager calls.
+
+    def begin_graph() -> None:
+        graphs.append(torch.cuda.CUDAGraph())
+        segments.append(graphs[-1].replay)
+        graphs[-1].capture_begin(pool=memory_pool, capture_error_mode=CAPTURE_MODE)
+
+    def split_graph(template: Tensor, eager_function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        static_result = torch.empty_like(template)
+        graphs[-1].capture_end()
+        segments.append(lambda: static_result.copy_(eager_function(*arguments)))
+        begin_graph()
+        return static_result
+
+    def replay_segments(*inputs: Tensor) -> tuple[Tensor, ...]:
+        for static_input, tensor in zip(static_inputs, inputs):
             static_input.copy_(tensor)
-        for run_segment in self._segments:
+        for run_segment in segments:
             run_segment()
-        return tuple(output.clone() for output in self._static_outputs)
+        return tuple(output.clone() for output in static_outputs)  # The next replay overwrites the originals.
+
+    begin_graph()
+    try:
+        static_outputs = function(split_graph, *static_inputs)
+    finally:
+        graphs[-1].capture_end()
+    return replay_segments
 
 
-class GraphedForward:
-    """A replacement for `module.forward` that replays training steps as two CUDA graphs after `WARM_UP_CALLS`.
+class GraphedForward(_GraphRunner):
+    """A replacement for `module.forward` that replays its training passes as two CUDA graphs.
 
     The first training call runs as written. If it has several backward passes or a differentiable one, all calls do.
     So do calls on the CPU, without gradients, under checkpointing, and while a layer has a hook. A second forward
-    pass before the backward pass of the first runs without graphs.
-
-    Args:
-        module: Maps a batch of images to one tensor.
-        compiles_blocks: Whether torch.compile fuses BatchNorm, PReLU and the sums, while `module` is recognized.
-
-    Attributes:
-        recording: The captured graphs, or None before the capture and after a failed one.
+    pass before the backward pass of the first runs without graphs. With `compiles_blocks`, torch.compile fuses
+    BatchNorm, PReLU and the sums, for as long as `module` is recognized.
     """
 
     def __init__(self, module: nn.Module, compiles_blocks: bool = False) -> None:
+        super().__init__("backbone")
         self._module = module
         self._compiles_blocks = compiles_blocks
         self._state = StateTracker(module)
-        self._cache_key: Hashable = None
-        self._call_count = 0
-        self._observed_backward_passes: list[bool] | None = None  # Whether each was plain.
-        self._is_capturing = False
-        self._is_capture_enabled = True
-        self.recording: _Recording | None = None
+        self._first_backward_passes: list[bool] = []  # For each, whether it was plain.
 
     def __call__(self, images: Tensor) -> Tensor:
         """Return the module's embeddings of `images`."""
-        if self._is_capturing:  # The capture calls the module, which re-enters this method.
-            return self._run_eagerly(images)
         if not self._is_supported_call(images):
             return self._run_original(images)
-        if not self._module.training:
+        if not self._module.training or torch.cuda.is_current_stream_capturing():  # A capture re-enters this method.
             return self._run_eagerly(images)
-        if self._observed_backward_passes is None:
+        requires_grad_flags = tuple(parameter.requires_grad for parameter in self._module.parameters())
+        cache_key = (self._state.get_cache_key(), requires_grad_flags, images.shape, images.dtype, images.stride())
+        if not self._first_backward_passes:
+            self._cache_key = cache_key
+            self._call_count = 1
             return self._run_with_backward_observer(images)
-        self._update_recording(images)
-        if self._is_capture_enabled and self._call_count == WARM_UP_CALLS:
-            return self._run_with_sync_detection(images)
-        if self.recording is None or self.recording.is_backward_pending():
+        self._update_recording(cache_key, lambda: _Recording(self._module, images))
+        if self.recording and not self.recording.is_backward_pending():
+            return _Replay.apply(self.recording, images, *self.recording.parameters)
+        with self._detect_host_syncs():
             return self._run_eagerly(images)
-        return _Replay.apply(self.recording, images, *self.recording.parameters)
 
     def __reduce__(self) -> tuple:
         """Give a copied or unpickled module its class's own `forward`, because graphs cannot be serialized."""
@@ -260,11 +223,14 @@ class GraphedForward:
 
     def _is_supported_call(self, images: Tensor) -> bool:
         # Other calls without gradients are validation, whose varying batch sizes would each recompile.
-        if not (is_plain_call(images) and images.is_cuda and (torch.is_grad_enabled() or _is_in_search.get())):
+        is_frequent = torch.is_grad_enabled() or _is_in_search.get()
+        if not (recognition.is_plain_call(images) and images.is_cuda and is_frequent):
             return False
-        if self._module.training and (images.requires_grad or self._observed_backward_passes not in (None, [True])):
+        if self._module.training and (images.requires_grad or self._first_backward_passes not in ([], [True])):
             return False
-        return is_recognized(self._module) if self._compiles_blocks else not has_user_hooks(self._module.modules())
+        if self._compiles_blocks:
+            return recognition.is_recognized(self._module)
+        return not recognition.has_user_hooks(self._module.modules())
 
     def _run_original(self, images: Tensor) -> Tensor:
         return type(self._module).forward(self._module, images)
@@ -282,46 +248,10 @@ class GraphedForward:
     def _run_with_backward_observer(self, images: Tensor) -> Tensor:
         embeddings = self._run_original(images)
         if embeddings.requires_grad:
-            self._call_count = 1
-            self._cache_key = self._get_cache_key(images)
-
-            def record_backward(gradient: Tensor) -> None:
-                self._observed_backward_passes = [*(self._observed_backward_passes or []), is_plain_backward(gradient)]
-
-            embeddings.register_hook(record_backward)
+            embeddings.register_hook(
+                lambda grad: self._first_backward_passes.append(recognition.is_plain_backward(grad))
+            )
         return embeddings
-
-    def _run_with_sync_detection(self, images: Tensor) -> Tensor:
-        with _detect_host_syncs() as host_syncs:
-            embeddings = self._run_eagerly(images)
-        if host_syncs:
-            self._disable_capture(host_syncs[0])
-        return embeddings
-
-    def _disable_capture(self, reason: object) -> None:
-        self._is_capture_enabled = False
-        logger.warning("DArFace: the backbone runs without CUDA graphs, which is slower. Reason: %s", reason)
-
-    def _get_cache_key(self, images: Tensor) -> Hashable:
-        requires_grad_flags = tuple(parameter.requires_grad for parameter in self._module.parameters())
-        return self._state.get_cache_key(), requires_grad_flags, images.shape, images.dtype, images.stride()
-
-    def _update_recording(self, images: Tensor) -> None:
-        """Discard the recording if any state that it depends on has changed, and capture one after the warm-up."""
-        cache_key = self._get_cache_key(images)
-        if cache_key != self._cache_key:
-            self._cache_key = cache_key
-            self._call_count = 0
-            self.recording = None
-        self._call_count += 1
-        if self._is_capture_enabled and self._call_count == WARM_UP_CALLS + 1:
-            self._is_capturing = True
-            try:
-                self.recording = _Recording(self._module, images)
-            except RuntimeError as error:
-                self._disable_capture(error)
-            finally:
-                self._is_capturing = False
 
 
 class _Recording:
@@ -339,14 +269,13 @@ class _Recording:
         self.pending_context: weakref.ref | None = None  # The autograd context of the last forward replay.
         # DDP binds the parameters' gradient accumulators to the default stream, so the capture uses aliases.
         aliases: dict[str, Tensor] = {name: nn.Parameter(parameter.detach()) for name, parameter in trainable.items()}
-        with _use_capture_stream() as stream:
-            with torch.cuda.graph(self.forward_graph, stream=stream, capture_error_mode=CAPTURE_MODE):
-                embeddings = torch.func.functional_call(module, aliases, (self.images,))
-            self.embeddings = embeddings.detach()
-            self.grad_embeddings = torch.empty_like(embeddings)
-            memory_pool = self.forward_graph.pool()
-            with torch.cuda.graph(self.backward_graph, memory_pool, stream, capture_error_mode=CAPTURE_MODE):
-                self.grad_parameters = torch.autograd.grad(embeddings, list(aliases.values()), self.grad_embeddings)
+        stream = torch.cuda.current_stream()
+        with torch.cuda.graph(self.forward_graph, stream=stream, capture_error_mode=CAPTURE_MODE):
+            embeddings = torch.func.functional_call(module, aliases, (self.images,))
+        self.embeddings = embeddings.detach()
+        self.grad_embeddings = torch.empty_like(embeddings)
+        with torch.cuda.graph(self.backward_graph, self.forward_graph.pool(), stream, capture_error_mode=CAPTURE_MODE):
+            self.grad_parameters = torch.autograd.grad(embeddings, list(aliases.values()), self.grad_embeddings)
 
     def is_backward_pending(self) -> bool:
         """Return whether a backward pass may still need the activations of the last forward replay."""
@@ -368,7 +297,7 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, grad_embeddings: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         recording = ctx.recording
         ctx.recording = None
-        if recording is None or not is_plain_backward(grad_embeddings):
+        if recording is None or not recognition.is_plain_backward(grad_embeddings):
             raise DArFaceError("After the first step, a second or differentiable backward pass needs tune=False.")
         recording.pending_context = None
         recording.grad_embeddings.copy_(grad_embeddings)

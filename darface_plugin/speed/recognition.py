@@ -50,7 +50,8 @@ def is_plain_call(images: object) -> bool:
 
     It is not under tracing, compilation, `torch.func`, forward-mode autograd or non-reentrant checkpointing.
     """
-    if _is_compiling() or type(images) is not Tensor or torch.jit.is_tracing():
+    is_compiling = torch.__version__ >= "2.3" and torch.compiler.is_compiling()
+    if is_compiling or type(images) is not Tensor or torch.jit.is_tracing():
         return False
     if _is_transform_active() or torch.autograd.forward_ad._current_level >= 0:
         return False
@@ -65,11 +66,6 @@ def is_plain_backward(gradient: Tensor) -> bool:
     """Return whether a backward pass on `gradient` is neither differentiated (`create_graph`) nor vectorized."""
     # `is_grads_batched=True` passes tensors that have no dense storage.
     return not torch.is_grad_enabled() and not _is_transform_active() and torch._C._has_storage(gradient)
-
-
-def _is_compiling() -> bool:
-    """Return whether torch.compile is tracing the caller."""
-    return torch.__version__ >= "2.3" and torch.compiler.is_compiling()
 
 
 def _is_transform_active() -> bool:

@@ -74,7 +74,7 @@ class _Convolution(torch.autograd.Function):
         # Allocating results before temporaries lets the latter merge when freed, which limits heap fragmentation.
         output = _make_zero_images(images, len(weight))
         kernels = _transform_weight(weight)
-        for index in range(input_tiling.row_count):
+        for index in range(len(input_tiling.row_slices)):
             output_tiling.add_tiles(output, index, input_tiling.extract_tiles(images, index) @ kernels)
         return output
 
@@ -92,7 +92,7 @@ class _Convolution(torch.autograd.Function):
         grad_weight = None if images is None else torch.empty_like(weight)
         kernels = _transform_weight(weight)
         grad_kernels = None if images is None else torch.zeros_like(kernels)
-        for index in range(input_tiling.row_count):
+        for index in range(len(input_tiling.row_slices)):
             grad_products = output_tiling.extract_tiles(grad_output, index)
             input_tiling.add_tiles(grad_input, index, grad_products @ kernels.mT)
             if grad_kernels is not None:
@@ -108,10 +108,6 @@ class _Tiling(NamedTuple):
     row_slices: list[slice]  # The image rows of each row of tiles.
     row_matrices: list[Tensor]  # For each row of tiles, (6, its number of image rows).
     column_matrix: Tensor  # (6 * T, W)
-
-    @property
-    def row_count(self) -> int:
-        return len(self.row_slices)
 
     def extract_tiles(self, images: Tensor, index: int) -> Tensor:
         rows = self._view_rows(images, index)

@@ -67,7 +67,7 @@ def check_ranks_stay_equal(rank, world_size, network_name, step_count=4, device=
     assert torch.equal(weights[0], weights[1])
     assert not torch.equal(weights[0], nn.utils.parameters_to_vector(build_modules(network_name)[0].parameters()))
     assert darface.metrics["random_share"] == 0
-    assert darface._augmenter.replayer.is_replaying == (device == "cuda")
+    assert (darface._augmenter.replayer.recording is not None) == (device == "cuda")
     sources = gather_rows(darface.index[None])
     assert not torch.equal(sources[0], sources[1])
 
