@@ -11,25 +11,23 @@ from darface_plugin.cli import align, check, demo, eval, models, patch, preview,
 from darface_plugin.errors import DArFaceError, MissingOpenCVError
 
 
-class _Command(TyperCommand):
-    """A command whose help shows no value placeholder for flags. Recent versions of typer print `<bool>`."""
+class _PlainFlags:
+    """A mixin whose help shows no value placeholder for flags. Recent versions of typer print `<bool>`."""
 
     def get_params(self, ctx: Any) -> list[Any]:
-        return _clear_flag_metavars(super().get_params(ctx))
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
 
 
-class _Group(TyperGroup):
-    """The equivalent of `_Command` for the top-level options."""
-
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _clear_flag_metavars(super().get_params(ctx))
+class _Command(_PlainFlags, TyperCommand):
+    """A subcommand."""
 
 
-def _clear_flag_metavars(parameters: list[Any]) -> list[Any]:
-    for parameter in parameters:
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""
-    return parameters
+class _Group(_PlainFlags, TyperGroup):
+    """The top-level command."""
 
 
 # `darface run` passes everything after the script's name to the script, including options.

@@ -193,12 +193,12 @@ def evaluate(
 
     report = _run_protocols(protocols, embedders, json)
     for directory in error_directories.values():
-        _print_output_path(directory)
+        typer.echo(f"Wrote {directory}")
     if plots:
         from darface_plugin.evaluation.plots import write_plots  # Deferred: matplotlib is slow to import.
 
         for path in write_plots(report.curves, plots):
-            _print_output_path(path)
+            typer.echo(f"Wrote {path}")
 
 
 def parse_sides(text: Optional[str]) -> Optional[list[int]]:
@@ -262,11 +262,7 @@ def _run_protocols(protocols: list[Protocol], embedders: "dict[str, Embed]", jso
             console.print("\nThe mean ± standard deviation over seeds:", table(summary))
         if json_path and report.rows:
             write_json(report.rows, json_path)
-            _print_output_path(json_path)
+            typer.echo(f"Wrote {json_path}")
     if not report.rows:
         raise make_input_error("eval", "enough pairs for one result", "too few", "Evaluate on more faces.")
     return report
-
-
-def _print_output_path(path: Path) -> None:
-    typer.echo(f"Wrote {path}")

@@ -12,7 +12,6 @@ from darface_plugin.errors import make_input_error
 
 _MEAN_HELP = "The value that is subtracted from each pixel, in grey levels."
 _STD_HELP = "The value that each pixel is then divided by."
-_PER_MODEL_HELP = "With MODEL=, for that model only. Repeatable."
 _PREPROCESSING_DEFAULT = "from the file, or 127.5"
 
 Config = Annotated[Path, typer.Argument(help="An arcface_torch config file, in any directory.")]
@@ -36,27 +35,17 @@ Mean = Annotated[Optional[str], typer.Option(metavar="M|R,G,B", help=_MEAN_HELP,
 Std = Annotated[Optional[str], typer.Option(metavar="S|R,G,B", help=_STD_HELP, show_default=_PREPROCESSING_DEFAULT)]
 Bgr = Annotated[bool, typer.Option("--bgr", help="Feed BGR instead of RGB.")]
 
+
+def _make_per_model_option(name: str, metavar: str, description: str, default: str = _PREPROCESSING_DEFAULT) -> Any:
+    help_text = f"{description} With MODEL=, for that model only. Repeatable."
+    return typer.Option(name, metavar=f"[MODEL=]{metavar}", help=help_text, show_default=default)
+
+
 # For a command with several models, together with `Bgr`.
-ModelMeans = Annotated[
-    Optional[list[str]],
-    typer.Option(
-        "--mean", metavar="[MODEL=]M", help=f"{_MEAN_HELP} {_PER_MODEL_HELP}", show_default=_PREPROCESSING_DEFAULT
-    ),
-]
-ModelStds = Annotated[
-    Optional[list[str]],
-    typer.Option(
-        "--std", metavar="[MODEL=]S", help=f"{_STD_HELP} {_PER_MODEL_HELP}", show_default=_PREPROCESSING_DEFAULT
-    ),
-]
+ModelMeans = Annotated[Optional[list[str]], _make_per_model_option("--mean", "M", _MEAN_HELP)]
+ModelStds = Annotated[Optional[list[str]], _make_per_model_option("--std", "S", _STD_HELP)]
 ModelChannels = Annotated[
-    Optional[list[str]],
-    typer.Option(
-        "--channels",
-        metavar="[MODEL=]RGB|BGR",
-        help=f"The channel order. {_PER_MODEL_HELP}",
-        show_default="from the file, or RGB",
-    ),
+    Optional[list[str]], _make_per_model_option("--channels", "RGB|BGR", "The channel order.", "from the file, or RGB")
 ]
 
 
@@ -79,20 +68,7 @@ def parse_preprocessing_per_model(
     """Parse the preprocessing options of a command that has several models.
 
     A plain value applies to every model. `MODEL=VALUE` applies to one model and takes precedence. MODEL is the model's
-    path, or a unique file name, stem or parent directory name. Usage:
-
-        def evaluate(..., mean: ModelMeans = None, std: ModelStds = None, channels: ModelChannels = None,
-                     bgr: Bgr = False):
-            options = parse_preprocessing_per_model(paths, mean, std, channels, bgr)
-            model = load_model(path, network=network, host=host, **options[path])
-            typer.echo(model.format_description())  # The preprocessing, the device and any notes.
-
-    Args:
-        paths: Every model file that the command loads, including a gallery model.
-        means: The values of `--mean`.
-        stds: The values of `--std`.
-        channels: The values of `--channels`.
-        bgr: The flag `--bgr`, which is the same as `--channels BGR`.
+    path, or a unique file name, stem or parent directory name. `bgr` is the same as `--channels BGR`.
 
     Returns:
         For each of `paths`, the keyword arguments `mean`, `std` and `bgr` of `load_model`.

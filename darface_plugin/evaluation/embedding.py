@@ -13,7 +13,7 @@ from darface_plugin._utils.imports import import_opencv
 from darface_plugin._utils.parallel import get_core_count, track_progress
 from darface_plugin.data.framing import check_aligned
 from darface_plugin.data.images import FACE_SIZE, read_image, to_model_array
-from darface_plugin.errors import DArFaceError, make_input_error
+from darface_plugin.errors import make_input_error
 from darface_plugin.models.loading import Embed, LoadedModel
 
 if TYPE_CHECKING:  # Evaluating an ONNX model does not import torch.
@@ -53,31 +53,14 @@ def module_embedder(module: nn.Module, device: torch.device | str) -> Embed:
 
 
 def make_file_loader(paths: Sequence[Path], directory: Path, *, aligned: bool) -> ImageLoader:
-    """Create a loader for image files.
-
-    Args:
-        paths: The image files.
-        directory: Names the images in an error message.
-        aligned: Skip the check that the images are aligned faces.
-
-    Returns:
-        A loader that reads `paths[index]`.
-    """
+    """Return a loader of `paths`. Unless `aligned`, raise a DArFaceError about `directory` if they are unaligned."""
     if not aligned:
         check_aligned(lambda index: read_image(paths[index], None), len(paths), str(directory))
     return lambda index: read_image(paths[index])
 
 
 def make_downsampling_loader(load_image: ImageLoader, side: int) -> ImageLoader:
-    """Create a loader that downsamples by area and then upsamples bilinearly to 112 x 112.
-
-    Args:
-        load_image: The loader of the original images.
-        side: The side of the downsampled image, in pixels.
-
-    Returns:
-        The loader of the low-resolution images.
-    """
+    """Return a loader that downsamples by area to `side` pixels, and then upsamples bilinearly to 112 x 112."""
     cv2 = import_opencv()
 
     def load_downsampled(index: int) -> np.ndarray:
@@ -88,17 +71,7 @@ def make_downsampling_loader(load_image: ImageLoader, side: int) -> ImageLoader:
 
 
 def name_downsample_conditions(downsample: Sequence[int]) -> dict[str, int]:
-    """Validate downsampling sides and name their conditions.
-
-    Args:
-        downsample: Sides in pixels.
-
-    Returns:
-        The sides by condition name, such as `{"16px": 16}`.
-
-    Raises:
-        DArFaceError: If a side is not an integer from 1 to 111.
-    """
+    """Return the sides by condition name, as in `{"16px": 16}`. Raise a DArFaceError unless each is from 1 to 111."""
     for side in downsample:
         if not isinstance(side, int) or not 1 <= side < FACE_SIZE:
             expected = f"sides from 1 to {FACE_SIZE - 1} pixels"
@@ -151,15 +124,7 @@ def embed_images(
 
 
 def pool_embeddings(vectors: np.ndarray, group_indices: np.ndarray) -> np.ndarray:
-    """Sum the raw embeddings of each group, which weights each image's direction by its norm.
-
-    Args:
-        vectors: Raw embeddings (N, D).
-        group_indices: The group of each embedding, numbered from 0 without gaps.
-
-    Returns:
-        One embedding per group, not normalised.
-    """
+    """Sum the raw embeddings (N, D) of each group, numbered from 0, which weights each direction by its norm."""
     pooled = np.zeros((group_indices.max() + 1, vectors.shape[1]), vectors.dtype)
     np.add.at(pooled, group_indices, vectors)
     return pooled
@@ -183,19 +148,14 @@ def _iterate_batches(load_image: ImageLoader, count: int) -> Iterator[np.ndarray
 def _embed_array(embed: Embed, images: np.ndarray, title: str) -> np.ndarray:
     """Return the float32 embeddings (N, D) of `images`."""
     if isinstance(embed, LoadedModel):
-        embeddings = embed.embed_array(images)
+        output: np.ndarray | None = embed.embed_array(images)
     else:
         import torch
 
-        output = embed(torch.from_numpy(images))
-        if not isinstance(output, torch.Tensor):
-            raise _make_output_error(title, len(images), type(output).__name__)
-        embeddings = output.detach().to("cpu", torch.float32).numpy()
-    if embeddings.ndim != 2 or len(embeddings) != len(images):
-        raise _make_output_error(title, len(images), embeddings.shape)
-    return embeddings
-
-
-def _make_output_error(title: str, image_count: int, received: object) -> DArFaceError:
-    remedy = "Use a model that returns one embedding for each image."
-    return make_input_error(f"Embeddings of {title}", f"a tensor of shape ({image_count}, D)", received, remedy)
+        tensor = embed(torch.from_numpy(images))
+        output = tensor.detach().to("cpu", torch.float32).numpy() if isinstance(tensor, torch.Tensor) else None
+    if output is None or output.ndim != 2 or len(output) != len(images):
+        received = type(tensor).__name__ if output is None else output.shape
+        remedy = "Use a model that returns one embedding for each image."
+        raise make_input_error(f"Embeddings of {title}", f"a tensor of shape ({len(images)}, D)", received, remedy)
+    return output

@@ -37,6 +37,7 @@ from darface_plugin.evaluation.layout import (
 )
 from darface_plugin.evaluation.report import PairIdentities, Report, Subject
 from darface_plugin.evaluation.scores import (
+    MAX_GENUINE_PAIR_COUNT,
     compute_best_ranks,
     compute_roc,
     iterate_impostor_blocks,
@@ -48,7 +49,6 @@ CLEAN = "clean"
 WARP_CONDITIONS = ("random warp", "worst warp")
 DEFAULT_WARP_PROBE_COUNT = 300
 MAX_IMAGE_COUNT = 500_000
-MAX_GENUINE_PAIR_COUNT = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -234,18 +234,7 @@ def evaluate_folder(
 def score_condition(
     subject: Subject, probes: np.ndarray, gallery: np.ndarray, labels: np.ndarray, *, intervals: bool = True
 ) -> Report:
-    """Score the embeddings of one condition against the clean embeddings of all other images.
-
-    Args:
-        subject: The model, protocol and condition of the rows.
-        probes: The embeddings (N, D) under the condition.
-        gallery: The clean embeddings (N, D) of the same images.
-        labels: The identity of each image, numbered from 0.
-        intervals: As for `evaluate_folder`.
-
-    Returns:
-        Rank-k and TAR at FAR.
-    """
+    """Return rank-k and TAR of `probes` (N, D) against `gallery`, the clean embeddings of the same images."""
     probe_indices, genuine_scores = score_other_images(probes, np.arange(len(labels)), gallery, labels)
     iterate_blocks = partial(iterate_impostor_blocks, probes, gallery, labels, labels)
 
@@ -279,9 +268,7 @@ def _find_condition_directories(root: Path) -> tuple[Path, list[Path]]:
 
 def _list_subdirectories(directory: Path) -> list[Path]:
     """Return the sorted subdirectories of `directory`, without hidden ones."""
-    if not directory.is_dir():
-        return []
-    return sorted(path for path in directory.iterdir() if path.is_dir() and not path.name.startswith((".", "__")))
+    return sorted(path for path in directory.glob("*") if path.is_dir() and not path.name.startswith((".", "__")))
 
 
 def _has_identities(directory: Path) -> bool:

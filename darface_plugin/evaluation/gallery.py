@@ -31,10 +31,10 @@ from darface_plugin.evaluation.lookup import (
     write_error_analysis,
 )
 from darface_plugin.evaluation.report import Report, Subject
+from darface_plugin.evaluation.scores import MAX_GENUINE_PAIR_COUNT
 from darface_plugin.models.loading import Embed
 
 MAX_IMAGE_COUNT = 2_000_000
-MAX_GENUINE_PAIR_COUNT = 50_000_000
 MAX_TOP_LEVEL_IMAGE_COUNT = 2
 """More images than this beside the identity subdirectories indicate a wrong layout."""
 
@@ -115,16 +115,7 @@ class GallerySet:
         )
 
     def embed_gallery(self, embed: Embed, title: str = "gallery", progress: bool = False) -> np.ndarray:
-        """Embed the gallery.
-
-        Args:
-            embed: The model.
-            title: Names the images in the progress bar and in error messages.
-            progress: Report progress on standard error.
-
-        Returns:
-            One raw embedding per gallery image.
-        """
+        """Return one raw embedding per gallery image. `title` names them in errors and, with `progress`, on stderr."""
         return embed_images(embed, self.gallery, len(self.gallery_labels), title=title, progress=progress).vectors
 
 
@@ -175,7 +166,8 @@ def evaluate_gallery(
         condition += ", fused"
         directories = [str(file.path.parent) for file in probe_files]
         group_indices = np.unique(directories, return_inverse=True)[1]
-        representatives = _find_highest_norms(probes, group_indices)
+        by_descending_norm = np.argsort(-np.einsum("nd,nd->n", probes, probes), kind="stable")
+        representatives = by_descending_norm[np.unique(group_indices[by_descending_norm], return_index=True)[1]]
         probes = pool_embeddings(probes, group_indices)
         probe_labels = probe_labels[representatives]
         probe_files = [probe_files[index] for index in representatives]
@@ -197,12 +189,6 @@ def evaluate_gallery(
     if errors_directory is not None:
         write_error_analysis(Path(errors_directory), result, probe_files, faces.gallery_files, fused=fuse)
     return report
-
-
-def _find_highest_norms(vectors: np.ndarray, group_indices: np.ndarray) -> np.ndarray:
-    """Return, for each group in order, the index of its embedding with the highest norm."""
-    order = np.argsort(-np.einsum("nd,nd->n", vectors, vectors), kind="stable")
-    return order[np.unique(group_indices[order], return_index=True)[1]]
 
 
 def _add_acquisition_failures(

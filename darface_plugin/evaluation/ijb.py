@@ -1,4 +1,8 @@
-"""IJB-B and IJB-C: 1:1 verification and 1:N identification on the same templates, as in the paper's Table 2."""
+"""IJB-B and IJB-C: 1:1 verification and 1:N identification on the same templates, as in the paper's Table 2.
+
+The protocols are those of Whitelam et al., "IARPA Janus Benchmark-B Face Dataset" (2017), and Maze et al., "IARPA Janus
+Benchmark-C: Face Dataset and Protocol" (2018).
+"""
 
 from __future__ import annotations
 
@@ -179,17 +183,7 @@ def _find_template_indices(path: Path, listed_ids: np.ndarray, template_ids: np.
 
 
 def pool_templates(vectors: np.ndarray, weights: np.ndarray, templates: np.ndarray, media: np.ndarray) -> np.ndarray:
-    """Average the weighted embeddings within each media, and sum the media of each template.
-
-    Args:
-        vectors: The embedding of each image, with shape (N, D).
-        weights: The weight of each image.
-        templates: The template of each image, numbered from 0.
-        media: The media id of each image.
-
-    Returns:
-        One embedding per template, not normalised.
-    """
+    """Average the weighted embeddings (N, D) within each media, and sum the media of each template, from 0 up."""
     import torch  # Deferred, so that the other protocols run without it.
 
     media_indices = np.unique(media, return_inverse=True)[1]
@@ -208,17 +202,7 @@ def pool_templates(vectors: np.ndarray, weights: np.ndarray, templates: np.ndarr
 
 
 def embed_templates(embed: Embed, ijb: IJB, *, title: str, progress: bool = False) -> np.ndarray:
-    """Align and embed each crop, and pool the embeddings by detector score.
-
-    Args:
-        embed: The model.
-        ijb: The dataset.
-        title: Names the images in the progress bar and in error messages.
-        progress: Report progress on standard error.
-
-    Returns:
-        One embedding per template, not normalised.
-    """
+    """Align and embed each crop, and pool by detector score into one unnormalized embedding per template."""
 
     def load_aligned_image(index: int) -> np.ndarray:
         return align_face(read_image(ijb.images[index], size=None), ijb.landmarks[index])
@@ -276,10 +260,8 @@ def evaluate_ijb(embed: Embed, ijb: IJB, *, model: str, progress: bool = False) 
 def _rank_probes(templates: np.ndarray, probes: TemplateList, galleries: Sequence[TemplateList]) -> np.ndarray:
     """Return the rank of each probe within the one of `galleries` that contains its subject."""
     probe_vectors = templates[probes.templates]
-    ranks = []
-    for gallery in galleries:
-        gallery_ranks, _ = identify_probes(
-            probe_vectors, templates[gallery.templates], probes.subjects, gallery.subjects
-        )
-        ranks.append(gallery_ranks)
-    return np.concatenate(ranks)
+    searches = [
+        identify_probes(probe_vectors, templates[gallery.templates], probes.subjects, gallery.subjects)
+        for gallery in galleries
+    ]
+    return np.concatenate([ranks for ranks, _ in searches])

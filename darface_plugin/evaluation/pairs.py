@@ -1,4 +1,4 @@
-"""Verification on `.bin` pair sets such as LFW, as in the paper's Tables 1 and 5."""
+"""Verification on `.bin` pair sets such as LFW (Huang et al., 2007), as in the paper's Tables 1 and 5."""
 
 from __future__ import annotations
 
@@ -30,15 +30,7 @@ class PairResult(NamedTuple):
 
 
 def check_pairs(pairs: Pairs, name: str) -> None:
-    """Check that ten-fold accuracy is defined for a pair set.
-
-    Args:
-        pairs: The pair set.
-        name: Names the set in the error message.
-
-    Raises:
-        DArFaceError: If there are fewer than ten pairs, no genuine pair or no impostor pair.
-    """
+    """Raise a DArFaceError about `name` unless there are ten pairs or more, both genuine and impostor."""
     pair_count = len(pairs.same)
     genuine_count = int(np.count_nonzero(pairs.same))
     if pair_count < FOLD_COUNT or genuine_count in (0, pair_count):
@@ -51,28 +43,14 @@ def check_pairs(pairs: Pairs, name: str) -> None:
 
 
 def check_pair_images(pairs: Pairs, name: str) -> None:
-    """Decode each distinct image, so that a damaged one is reported before training starts.
-
-    Args:
-        pairs: The pair set.
-        name: Names the set in the error message.
-    """
+    """Decode each distinct image of the set `name`, so that a damaged one is reported before training starts."""
     indices_by_image = {image: index for index, image in enumerate(pairs.images)}
     for image, index in indices_by_image.items():
         decode_image(image, f"image {index} of {name}")
 
 
 def score_pairs(first: np.ndarray, second: np.ndarray, is_genuine: np.ndarray) -> tuple[np.ndarray, Roc, np.ndarray]:
-    """Score pairs of embeddings.
-
-    Args:
-        first: The embedding of each pair's first image, with shape (N, D).
-        second: The embedding of each pair's second image.
-        is_genuine: For each pair, whether both images have the same identity.
-
-    Returns:
-        The accuracy of each fold, the ROC, and the genuine scores.
-    """
+    """Return the accuracy of each fold, the ROC and the genuine scores, for pairs of embeddings (N, D)."""
     scores = np.einsum("nd,nd->n", normalize_rows(first), normalize_rows(second))
     roc = compute_roc(scores[is_genuine], [scores[~is_genuine]])
     return compute_fold_accuracies(scores, is_genuine), roc, scores[is_genuine]

@@ -22,14 +22,7 @@ MAX_COLUMN_COUNT = 3
 
 
 def draw_curves(curves: Sequence[Curve]) -> Figure:
-    """Draw one panel per protocol and condition, with one line per model.
-
-    Args:
-        curves: Curves of one kind.
-
-    Returns:
-        The figure.
-    """
+    """Draw `curves` of one kind, with one panel per protocol and condition, and one line per model."""
     kind = curves[0].kind
     x_label, y_label = AXIS_LABELS[kind]
     models = list(dict.fromkeys(curve.subject.model for curve in curves))

@@ -184,11 +184,7 @@ class Report:
             self.notes.append(text)
 
     def extend(self, other: Report) -> None:
-        """Append the results of another report.
-
-        Args:
-            other: The report of another model or protocol. It is not modified.
-        """
+        """Append the results of `other`, the report of another model or protocol, which is not modified."""
         self.rows += [dict(row) for row in other.rows]
         self.curves += other.curves
         self.jackknives.update(other.jackknives)
@@ -197,14 +193,7 @@ class Report:
 
 
 def get_resolved_fars(impostor_count: int) -> dict[str, float]:
-    """Select the standard false accept rates that allow at least one false accept.
-
-    Args:
-        impostor_count: The number of impostor pairs, at least 1.
-
-    Returns:
-        The rates by name, such as `{"1e-1": 0.1}`.
-    """
+    """Return the standard FARs that allow at least one false accept, by name, as in `{"1e-1": 0.1}`."""
     return {name: far for name, far in FARS.items() if far >= 1 / impostor_count}
 
 

@@ -18,22 +18,6 @@ BLANK_CHARACTERS = f' \n"{SEPARATORS}'
 NUMPY_TYPES = {int: "i8", float: "f8", str: "O"}
 
 
-class _LineReader:
-    """Iterates over the non-blank lines of a file, and keeps the last one for error messages."""
-
-    def __init__(self, file: Iterable[str]) -> None:
-        self.line_number = 0
-        self.line = ""
-        self._file = file
-
-    def __iter__(self) -> Iterator[str]:
-        for line in self._file:
-            self.line_number += 1
-            self.line = line
-            if line.strip(BLANK_CHARACTERS):
-                yield line
-
-
 def read_table(path: Path, columns: Mapping[str, type], *, allow_header: bool = False) -> np.ndarray:
     """Read a table as a structured array.
 
@@ -56,12 +40,20 @@ def read_table(path: Path, columns: Mapping[str, type], *, allow_header: bool = 
         raise make_input_error(str(path), f"a file of at most {MAX_FILE_BYTES:,} bytes", received, "Restore the file.")
     expected = f"the columns {' '.join(columns)}"
     dtype = [(name, NUMPY_TYPES[column_type]) for name, column_type in columns.items()]
+    line_number = 0
+    line = ""
+
+    def iterate_nonblank_lines(file: Iterable[str]) -> Iterator[str]:
+        nonlocal line_number, line  # They locate a parsing error.
+        for line in file:
+            line_number += 1
+            if line.strip(BLANK_CHARACTERS):
+                yield line
 
     with open(path, encoding="utf-8-sig", errors="replace") as file, warnings.catch_warnings():
         # Older NumPy versions only warn when they truncate 1.5 to an integer.
         warnings.simplefilter("error", DeprecationWarning)
-        reader = _LineReader(file)
-        lines = iter(reader)
+        lines = iterate_nonblank_lines(file)
         if allow_header:
             column_indices, first_line = _read_header(path, lines, list(columns))
         else:
@@ -81,8 +73,8 @@ def read_table(path: Path, columns: Mapping[str, type], *, allow_header: bool = 
             )
         except (ValueError, OverflowError) as error:
             remedy = "Correct that line, or restore the file: UTF-8, ids as digits only, and decimals with a point."
-            received = repr(reader.line.strip()[:120])
-            raise make_input_error(f"{path}, line {reader.line_number}", expected, received, remedy) from error
+            received = repr(line.strip()[:120])
+            raise make_input_error(f"{path}, line {line_number}", expected, received, remedy) from error
 
 
 def _find_separator(line: str) -> str | None:

@@ -1,4 +1,4 @@
-"""TinyFace's closed-set identification, as in the paper's Tables 3, 4 and 6."""
+"""TinyFace (Cheng et al., "Low-Resolution Face Recognition", 2018), as in the paper's Tables 3, 4 and 6."""
 
 from __future__ import annotations
 
@@ -132,18 +132,7 @@ def evaluate_tinyface(embed: Embed, faces: TinyFace, *, model: str, progress: bo
 
 
 def read_protocol(path: Path, kind: str) -> tuple[list[str], np.ndarray]:
-    """Read one of TinyFace's `.mat` files.
-
-    Args:
-        path: The file.
-        kind: The prefix of its variable names: "probe" or "gallery".
-
-    Returns:
-        The lower-case file stem and the identity of each image.
-
-    Raises:
-        DArFaceError: If the file is too large, damaged or has invalid ids.
-    """
+    """Return the lower-case stems and the identities in a `.mat` file of `kind` "probe" or "gallery", if valid."""
     loadmat = import_extra("scipy.io", "eval", "Reading TinyFace's .mat files").loadmat
     expected = f"file names in {kind}_set and as many ids in {kind}_ids"
     remedy = "Use the file from the official download."

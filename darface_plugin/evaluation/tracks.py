@@ -23,6 +23,7 @@ from darface_plugin.evaluation.intervals import compute_pair_shares
 from darface_plugin.evaluation.report import TAR_AT_FAR, PairIdentities, Report, Subject, get_resolved_fars
 from darface_plugin.evaluation.scores import (
     GALLERY_BLOCK_SIZE,
+    MAX_GENUINE_PAIR_COUNT,
     ScoreBlock,
     compute_pair_scores,
     compute_roc,
@@ -36,7 +37,6 @@ from darface_plugin.models.metadata import FootageRecord, compute_face_hash
 MIN_GAP_SECONDS = 0.5
 """Faces of one track that are closer in time than this are near-duplicates, and do not form a genuine pair."""
 TIMESTAMP_TOLERANCE = 1e-3
-MAX_GENUINE_PAIR_COUNT = 50_000_000
 MIN_RESOLUTION = 100
 """FARs down to 1 / MIN_RESOLUTION need only enough face pairs. A lower FAR needs as many pairs of tracks."""
 
@@ -61,14 +61,7 @@ class _Samples(NamedTuple):
 
 
 def check_tracks(tracks: TrackSet) -> None:
-    """Check that the protocol is defined for a set of tracks.
-
-    Args:
-        tracks: The set.
-
-    Raises:
-        DArFaceError: If there is no genuine pair or no impostor pair, or there are over 50 million genuine pairs.
-    """
+    """Raise a DArFaceError if there is no genuine or no impostor pair, or there are over 50 million genuine pairs."""
     face_counts = np.bincount(tracks.labels)
     pair_count = int(face_counts @ (face_counts - 1)) // 2
     if pair_count > MAX_GENUINE_PAIR_COUNT:
@@ -111,18 +104,7 @@ def evaluate_tracks(
 def score_tracks(
     vectors: np.ndarray, tracks: TrackSet, *, model: str, fuse: bool = False, intervals: bool = True
 ) -> Report:
-    """Compute the result of `evaluate_tracks` from embeddings.
-
-    Args:
-        vectors: The raw embedding of each face of `tracks`, with shape (N, D).
-        tracks: A set that passes `check_tracks`.
-        model: The model's name in the report.
-        fuse: As for `evaluate_tracks`.
-        intervals: As for `evaluate_tracks`.
-
-    Returns:
-        TAR at FAR with its threshold, for all pairs and by face width.
-    """
+    """Compute the result of `evaluate_tracks` from the raw embeddings (N, D) of a set that passes `check_tracks`."""
     has_widths = not np.isnan(tracks.widths).any()
     samples = _Samples(vectors, tracks.labels, tracks.timestamps, np.nan_to_num(tracks.widths))
     if fuse:

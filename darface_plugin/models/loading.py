@@ -69,14 +69,7 @@ class LoadedModel:
         return NormalizedNetwork(module, normalization, select_embeddings).to(self.device).eval()
 
     def __call__(self, images: Tensor) -> Tensor:
-        """Preprocess and embed a batch.
-
-        Args:
-            images: Float32 RGB images (N, 3, 112, 112) in [-1, 1], on the CPU.
-
-        Returns:
-            Raw embeddings (N, D), on the device of `images`.
-        """
+        """Map float32 RGB images (N, 3, 112, 112) in [-1, 1] to raw embeddings (N, D), on the device of `images`."""
         import torch
 
         return torch.from_numpy(self.embed_array(images.detach().cpu().numpy())).to(images.device)
