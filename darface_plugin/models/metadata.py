@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import zipfile
@@ -14,12 +13,11 @@ import safetensors
 
 from darface_plugin._utils.files import atomic_write, check_destination
 from darface_plugin._utils.imports import import_extra
-from darface_plugin.data.source import open_file
+from darface_plugin.data.source import hash_file, open_file
 from darface_plugin.errors import DArFaceError, make_input_error
 from darface_plugin.method.normalization import Normalization
 
 METADATA_KEY = "darface"
-_HASH_BLOCK_BYTES = 2**20
 _FACE_HASH_LENGTH = 16
 
 _CONVERT_REMEDY = "Convert it to ONNX."
@@ -126,14 +124,14 @@ class ModelMetadata(NamedTuple):
 
 def make_metadata(normalization: Normalization, command: str, source_path: Path) -> ModelMetadata:
     """Build the record of a file that `command` derives from the model in `source_path`, whose footage it inherits."""
-    metadata = ModelMetadata(normalization, command, _compute_sha256(source_path))
+    metadata = ModelMetadata(normalization, command, hash_file(source_path))
     source_metadata = read_metadata(source_path)
     return metadata.add_footage(source_metadata.footage) if source_metadata else metadata
 
 
 def compute_face_hash(path: Path) -> str:
     """Return the first 16 hexadecimal digits of an image file's SHA-256, which a renamed copy keeps."""
-    return _compute_sha256(path)[:_FACE_HASH_LENGTH]
+    return hash_file(path)[:_FACE_HASH_LENGTH]
 
 
 def read_metadata(path: str | os.PathLike[str]) -> ModelMetadata | None:
@@ -184,14 +182,6 @@ def write_onnx_file(proto: Any, path: Path, metadata: ModelMetadata | None) -> N
         entry.value = metadata.to_json()
     with atomic_write(path) as file:
         file.write(proto.SerializeToString())
-
-
-def _compute_sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(_HASH_BLOCK_BYTES):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _parse_metadata(entries: object, path: str | os.PathLike[str]) -> ModelMetadata | None:
