@@ -25,7 +25,7 @@ from darface_plugin._utils.files import atomic_write, make_writable_directory, w
 from darface_plugin._utils.imports import import_opencv
 from darface_plugin.alignment import manifest
 from darface_plugin.alignment.manifest import MANIFEST_NAME, NO_FACE_LIST, ManifestRow, Status
-from darface_plugin.data.folders import CONTACT_SHEET, ImageDirectory
+from darface_plugin.data.folders import BACKUP_DIRECTORY, CONTACT_SHEET, ImageDirectory
 from darface_plugin.data.images import MAX_FILE_BYTES, decode_bgr, read_image, write_contact_sheet
 from darface_plugin.data.source import hash_file, read_file, sample_indices
 from darface_plugin.errors import DArFaceError, make_input_error
@@ -33,7 +33,6 @@ from darface_plugin.errors import DArFaceError, make_input_error
 cv2 = import_opencv()
 
 MULTIPLE_FACES_LIST = "_multiple_faces.txt"
-BACKUP_DIRECTORY = ".replaced"  # Hidden, so that no command reads faces from it.
 JOURNAL_NAME = ".obsolete.json"  # The hashes of the images that are being moved to `BACKUP_DIRECTORY`, by path.
 
 SHEET_COLUMN_COUNT = 12

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".ppm", ".pgm", ".bmp", ".tif", ".tiff", ".webp")
 UNSUPPORTED_EXTENSIONS = (".avif", ".heic", ".heif", ".gif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+BACKUP_DIRECTORY = ".replaced"  # Of `darface align`. It is hidden, so that no command reads faces from it.
 CONTACT_SHEET = "_contact_sheet.jpg"
 
 _IGNORED_NAMES = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", CONTACT_SHEET)

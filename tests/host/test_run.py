@@ -8,12 +8,21 @@ import numpy as np
 import pytest
 import torch
 
+from darface_plugin.data import write_image
 from tests.host.harness import parse_logged_values
 
 
 def run_as_host_script(project, code):
     (project.host / "script.py").write_text(code)
     return project.run_darface("run", "host/script.py")
+
+
+def test_image_folder_does_not_take_the_backups_of_align_for_an_identity(project, tmp_path):
+    pytest.importorskip("torchvision")
+    for name in (".replaced/1/ann", "ann", "bob"):
+        write_image(tmp_path / "aligned" / name / "face.png", np.zeros((8, 8, 3), np.uint8))
+    code = f"from torchvision.datasets import ImageFolder; print(ImageFolder({str(tmp_path / 'aligned')!r}).targets)"
+    assert "[0, 1]" in run_as_host_script(project, code).assert_succeeded()
 
 
 @pytest.mark.parametrize("ranks", [None, 2])

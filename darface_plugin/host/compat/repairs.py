@@ -1,6 +1,6 @@
 """Substitutions that the host needs on current libraries, and on a machine with no GPU.
 
-None changes the result of code that ran without it.
+None changes the result of code that ran without it, except that the backups of `darface align` are not an identity.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from darface_plugin._utils.host_directory import import_from_host
+from darface_plugin.data.folders import BACKUP_DIRECTORY
 
 _LIBRARY_DIRECTORY_NAMES = {"site-packages", "darface_plugin"}
 
@@ -75,6 +76,8 @@ def iterate_repairs(host: Path) -> Iterator[Substitution]:
         yield Substitution(Scheduler, "__init__", _init_scheduler_without_verbose)
     if importlib.util.find_spec("scipy"):
         yield Substitution(importlib.import_module("scipy.interpolate"), "interp1d", _interpolate_with_duplicates)
+    if importlib.util.find_spec("torchvision") and (host / "dataset.py").exists():
+        yield Substitution(importlib.import_module("torchvision.datasets.folder"), "find_classes", _find_identities)
     yield Substitution(torch.onnx, "export", _export_with_dynamic_batch)
     yield Substitution(torch.distributed, "init_process_group", _init_single_rank_without_port)
     yield Substitution(threading, "excepthook", _exit_on_loader_exception)
@@ -98,6 +101,12 @@ def _interpolate_with_duplicates(original: Callable, x: Any, y: Any, *args: Any,
     if kwargs.get("kind") == "slinear" and len(np.unique(x)) < len(x):
         kwargs["kind"] = "linear"
     return original(x, y, *args, **kwargs)
+
+
+def _find_identities(original: Callable, directory: Any) -> tuple[list[str], dict[str, int]]:
+    """List the classes of torchvision's ImageFolder without BACKUP_DIRECTORY, which would become class 0."""
+    names = [name for name in original(directory)[0] if name != BACKUP_DIRECTORY]
+    return names, {name: label for label, name in enumerate(names)}
 
 
 def _export_with_dynamic_batch(original: Callable, *args: Any, **kwargs: Any) -> Any:
