@@ -1,9 +1,12 @@
-"""Detecting a GPU without importing torch, which takes longer than a small job."""
+"""Whether a GPU and its experimental code paths may be used. Importing torch would take longer than a small job."""
 
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
+
+ENVIRONMENT_VARIABLE = "DARFACE_EXPERIMENTAL_GPU"
 
 
 def has_nvidia_driver() -> bool:
@@ -13,3 +16,8 @@ def has_nvidia_driver() -> bool:
     except OSError:
         return False
     return True
+
+
+def is_experimental_gpu_enabled() -> bool:
+    """Return whether the user has set the environment variable to 1."""
+    return os.environ.get(ENVIRONMENT_VARIABLE) == "1"

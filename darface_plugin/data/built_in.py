@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.data.template import estimate_alignment
+from darface_plugin.method.normalization import FACE_SIZE
 
 
 def load_built_in_images(name_pattern: str = ".*") -> tuple[np.ndarray, np.ndarray]:

@@ -9,10 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from darface_plugin._utils.imports import import_opencv
-from darface_plugin.data.images import FACE_SIZE, resize_face
+from darface_plugin.data.images import resize_face
 from darface_plugin.data.source import sample_indices
 from darface_plugin.data.template import TEMPLATE
 from darface_plugin.errors import DArFaceError, make_input_error
+from darface_plugin.method.normalization import FACE_SIZE
 
 MAX_ASPECT_RATIO = 1.25
 # Thresholds on the correlation of a set's mean image with a face pattern. Aligned sets reach 0.6 to 0.8, and so do

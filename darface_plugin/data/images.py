@@ -16,11 +16,12 @@ from darface_plugin._utils.files import atomic_write, make_writable_directory
 from darface_plugin._utils.imports import import_opencv
 from darface_plugin.data.source import PathLike, Source, read_file
 from darface_plugin.errors import DArFaceError, make_input_error
+from darface_plugin.method.normalization import FACE_SIZE
 
 if TYPE_CHECKING:
     import torch
 
-FACE_SIZE = 112
+
 MAX_PIXELS = 8192 * 8192
 MAX_FILE_BYTES = 2**29
 JPEG_SIGNATURE = b"\xff\xd8"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from darface_plugin._utils.imports import import_opencv
-from darface_plugin.data.images import FACE_SIZE
+from darface_plugin.method.normalization import FACE_SIZE
 
 _TEMPLATE_96_BY_112 = [
     (30.2946, 51.6963),

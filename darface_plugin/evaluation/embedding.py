@@ -12,8 +12,9 @@ import numpy as np
 from darface_plugin._utils.imports import import_opencv
 from darface_plugin._utils.parallel import get_core_count, track_progress
 from darface_plugin.data.framing import check_aligned
-from darface_plugin.data.images import FACE_SIZE, read_image, to_model_array
+from darface_plugin.data.images import read_image, to_model_array
 from darface_plugin.errors import make_input_error
+from darface_plugin.method.normalization import FACE_SIZE
 from darface_plugin.models.loading import Embed, LoadedModel
 
 if TYPE_CHECKING:  # Evaluating an ONNX model does not import torch.

@@ -14,7 +14,6 @@ import numpy as np
 
 from darface_plugin._utils.validators import NumberValidator
 from darface_plugin.data.folders import ImageFolder, list_images
-from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.acquisition import find_acquisition_failures
 from darface_plugin.evaluation.embedding import (
@@ -43,6 +42,7 @@ from darface_plugin.evaluation.scores import (
     iterate_impostor_blocks,
     score_other_images,
 )
+from darface_plugin.method.normalization import FACE_SIZE
 from darface_plugin.models.loading import Embed
 
 CLEAN = "clean"

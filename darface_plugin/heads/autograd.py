@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from darface_plugin.method.frozen import freeze_network
-from darface_plugin.method.outputs import iter_tensors, map_tensors
+from darface_plugin.method.networks import freeze_network, iter_tensors, map_tensors
 from darface_plugin.method.search import SearchObjective
 
 SearchLoss = Callable[[Tensor, Tensor], Tensor]

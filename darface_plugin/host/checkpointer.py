@@ -28,7 +28,7 @@ from darface_plugin.host.checkpoint.state import RunState
 from darface_plugin.host.plan.config import PLUGIN_PREFIX
 from darface_plugin.host.plan.resolution import NO_STEP_CHECKPOINTS, Plan
 from darface_plugin.host.serialization import to_storable_settings
-from darface_plugin.method.outputs import iter_tensors
+from darface_plugin.method.networks import iter_tensors
 from darface_plugin.models.weights import to_plain_state_dict
 from darface_plugin.plugin.batch_norm import count_trained_batches
 from darface_plugin.plugin.hooks import PicklableHook

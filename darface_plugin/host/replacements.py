@@ -22,7 +22,6 @@ from torch import Tensor, nn
 from darface_plugin._utils import distributed
 from darface_plugin._utils.imports import import_opencv
 from darface_plugin.data import FaceLoader, Pairs, load_pairs, open_source
-from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.errors import DArFaceError, make_input_error
 from darface_plugin.evaluation.embedding import module_embedder
 from darface_plugin.evaluation.folder import FaceSet, evaluate_folder
@@ -33,8 +32,9 @@ from darface_plugin.host.checkpoint.state import RunState, get_total_batch_size
 from darface_plugin.host.plan.checks import check_num_image
 from darface_plugin.host.plan.resolution import DEFAULT_IMAGE_SIZE, Plan
 from darface_plugin.host.wandb_support import get_wandb_run
-from darface_plugin.method.frozen import freeze_network, unwrap_module
-from darface_plugin.plugin.embeddings import EmbeddingSelector
+from darface_plugin.method.networks import freeze_network, unwrap_module
+from darface_plugin.method.normalization import FACE_SIZE
+from darface_plugin.plugin.verification import EmbeddingSelector
 from darface_plugin.speed.backbones import tune_backbone
 
 logger = logging.getLogger("darface")

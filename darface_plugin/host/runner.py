@@ -32,7 +32,7 @@ from darface_plugin.host.plan.config import INTERVAL_KEYS, register_config_modul
 from darface_plugin.host.plan.resolution import DEFAULT_IMAGE_SIZE, Plan
 from darface_plugin.host.serialization import convert_numpy_scalars, describe_object, make_secret_filter, remove_secrets
 from darface_plugin.method.config import DArFaceConfig
-from darface_plugin.method.frozen import unwrap_module
+from darface_plugin.method.networks import unwrap_module
 from darface_plugin.method.settings import extract_settings, merge_settings
 from darface_plugin.models.weights import load_weights
 from darface_plugin.plugin.darface import DArFace

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from darface_plugin._utils.validators import IntervalValidator, NumberValidator
-from darface_plugin.method.jpeg import MACROBLOCK_SIZE, simulate_jpeg
+from darface_plugin.method.normalization import FACE_SIZE
 from darface_plugin.method.sampling import sample_uniform, scale_uniform, split_samples
-from darface_plugin.method.tensors import FACE_SIZE, check_images, disable_autocast, promote_to_float32
+from darface_plugin.method.tensors import check_images, disable_autocast, promote_to_float32
 
 VALIDATORS = {
     "side": IntervalValidator(4, FACE_SIZE),
@@ -35,6 +37,21 @@ CAMERA_LAYOUT = {
     "quality": 1,
 }
 NOISE_TABLE_SIZE = 1 << 18
+
+MACROBLOCK_SIZE = 16
+# ITU-T T.81, tables K.1 and K.2. The other entries of K.2 are 99.
+_LUMA_TABLE = (
+    (16, 11, 10, 16, 24, 40, 51, 61),
+    (12, 12, 14, 19, 26, 58, 60, 55),
+    (14, 13, 16, 24, 40, 57, 69, 56),
+    (14, 17, 22, 29, 51, 87, 80, 62),
+    (18, 22, 37, 56, 68, 109, 103, 77),
+    (24, 35, 55, 64, 81, 104, 113, 92),
+    (49, 64, 78, 87, 103, 121, 120, 101),
+    (72, 92, 95, 98, 112, 100, 103, 99),
+)
+_CHROMA_TABLE = ((17, 18, 24, 47), (18, 21, 26, 66), (24, 26, 56, 99), (47, 66, 99, 99))
+_RGB_TO_YCBCR = ((0.299, 0.587, 0.114), (-0.168736, -0.331264, 0.5), (0.5, -0.418688, -0.081312))
 
 
 class CameraDamage(nn.Module):
@@ -172,3 +189,55 @@ def _get_gaussian_noise(pixels: Tensor, offset: Tensor) -> Tensor:
 @functools.cache
 def _get_noise_table(device: torch.device) -> Tensor:
     return torch.randn(NOISE_TABLE_SIZE, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+class _JpegConstants(NamedTuple):
+    dct: Tensor  # (64, 64): the two-dimensional DCT of a flattened 8 x 8 block.
+    to_ycbcr: Tensor
+    to_rgb: Tensor
+    luma_table: Tensor
+    chroma_table: Tensor
+
+
+def simulate_jpeg(pixels: Tensor, quality: Tensor) -> Tensor:
+    """Compress and decompress as libjpeg does by default, with 4:2:0 chroma subsampling.
+
+    Args:
+        pixels: RGB grey levels (N, 3, H, W), with H and W multiples of 16.
+        quality: One value (N,) from 1 to 100 for each image.
+
+    Returns:
+        The decompressed grey levels.
+    """
+    constants = _get_jpeg_constants(pixels.device, pixels.dtype)
+    table_percent = torch.where(quality < 50, 5000 / quality, 200 - 2 * quality).floor()[:, None, None, None, None]
+
+    def quantize_planes(planes: Tensor, table: Tensor) -> Tensor:
+        step = ((table * table_percent + 50) / 100).floor().clamp(1, 255)
+        blocks = planes.unfold(2, 8, 8).unfold(3, 8, 8).flatten(4)
+        coefficients = (blocks @ constants.dct.T / step).round().mul(step)
+        blocks = coefficients @ constants.dct
+        return blocks.unflatten(4, (8, 8)).transpose(3, 4).reshape(planes.shape)
+
+    ycbcr = (constants.to_ycbcr @ (pixels - 128).flatten(2)).view(pixels.shape)
+    luma = quantize_planes(ycbcr[:, :1], constants.luma_table)
+    chroma = quantize_planes(F.avg_pool2d(ycbcr[:, 1:], 2), constants.chroma_table)
+    ycbcr = torch.cat([luma, F.interpolate(chroma, scale_factor=2, mode="bilinear")], dim=1)
+    rgb = (constants.to_rgb @ ycbcr.flatten(2)).view(pixels.shape)
+    return rgb.add(128).round().clamp(0, 255)
+
+
+@functools.cache
+def _get_jpeg_constants(device: torch.device, dtype: torch.dtype) -> _JpegConstants:
+    frequencies = torch.arange(8, dtype=torch.float64)
+    dct = (math.pi * frequencies[:, None] * (frequencies + 0.5) / 8).cos() / 2
+    dct[0] /= math.sqrt(2)
+    to_ycbcr = torch.tensor(_RGB_TO_YCBCR, dtype=torch.float64)
+    constants = _JpegConstants(
+        dct=torch.kron(dct, dct),
+        to_ycbcr=to_ycbcr,
+        to_rgb=to_ycbcr.inverse(),
+        luma_table=torch.tensor(_LUMA_TABLE).flatten(),
+        chroma_table=F.pad(torch.tensor(_CHROMA_TABLE), (0, 4, 0, 4), value=99).flatten(),
+    )
+    return _JpegConstants(*(tensor.to(device, dtype) for tensor in constants))

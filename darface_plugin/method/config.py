@@ -11,9 +11,8 @@ from typing import Any
 from darface_plugin._utils.validators import BOOLEAN, IntervalValidator, NumberValidator, Validator, convert_to_builtin
 from darface_plugin.errors import DArFaceError, make_input_error, make_unknown_name_error
 from darface_plugin.method import camera
-from darface_plugin.method.normalization import MEAN_VALIDATOR, STD_VALIDATOR, Channels, Normalization
+from darface_plugin.method.normalization import FACE_SIZE, MEAN_VALIDATOR, STD_VALIDATOR, Channels, Normalization
 from darface_plugin.method.splitter import BatchSplitter
-from darface_plugin.method.tensors import FACE_SIZE
 
 _GRADIENT_SEARCH = {"search": True, "search_candidates": 1}
 _PAPER: dict[str, Any] = {

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from darface_plugin.method import warps
+from darface_plugin.method.normalization import FACE_SIZE
 from darface_plugin.method.resolution import reduce_resolution
 from darface_plugin.method.sampling import scale_uniform, uniform_to_normal
-from darface_plugin.method.tensors import FACE_SIZE
 
 Parameters = dict[str, Tensor]
 """One tensor (N, size) for each name in a deformation's `ranges`."""

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from darface_plugin.errors import make_input_error
 from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.method.deformations import Deformation, Parameters, SearchRange
-from darface_plugin.method.frozen import unwrap_module
+from darface_plugin.method.networks import NormalizedNetwork, unwrap_module
 from darface_plugin.method.normalization import Normalization
-from darface_plugin.method.normalized_network import NormalizedNetwork
 from darface_plugin.method.pipeline import Pipeline
 from darface_plugin.method.sampling import sample_uniform
 from darface_plugin.method.search import Search, SearchObjective, SearchStep, count_search_columns

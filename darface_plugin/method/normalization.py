@@ -1,4 +1,4 @@
-"""Conversion between the package's images, which are RGB in [-1, 1], and a network's own input.
+"""Conversion of the package's images, which are RGB in [-1, 1], to a network's input, and the choice of its output.
 
 It takes tensors and NumPy arrays. Only tensors make it import torch, which takes longer than a small evaluation.
 """
@@ -16,6 +16,10 @@ from darface_plugin.errors import make_input_error
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+FACE_SIZE = 112  # Settings in pixels refer to a face of this size, and scale with the images.
+COMMON_EMBEDDING_SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 2048)
+_MIN_PARALLEL_COSINE = 0.999
 
 Batch = TypeVar("Batch", "Tensor", np.ndarray)
 Channels = Union[float, Sequence[float]]
@@ -118,3 +122,23 @@ def check_pixel_range(inputs: Tensor, mean: Channels | None, std: Channels | Non
     expected = "values from -1 to 1" if is_default else f"a mean of {mean} and a std of {std}"
     received = f"values from {low:.3g} to {high:.3g}"
     raise make_input_error("images", expected, received, f"Specify their normalization: set {suggestion}.")
+
+
+def find_embedding_index(matrices: Sequence[Batch]) -> int | None:
+    """Return the index of the embeddings among float32 outputs of shape (N, D), or None if that is ambiguous.
+
+    Outputs of a common embedding size are preferred. Raw and L2-normalized versions of one embedding give the same
+    cosines, so they are not ambiguous.
+    """
+    common_indices = [index for index, matrix in enumerate(matrices) if matrix.shape[1] in COMMON_EMBEDDING_SIZES]
+    indices = common_indices or range(len(matrices))
+    if indices and all(_are_parallel(matrices[index], matrices[indices[0]]) for index in indices[1:]):
+        return indices[0]
+    return None
+
+
+def _are_parallel(first: Batch, second: Batch) -> bool:
+    if first.shape != second.shape:
+        return False
+    norm_products = (first**2).sum(1) ** 0.5 * (second**2).sum(1) ** 0.5
+    return bool(((first * second).sum(1) > _MIN_PARALLEL_COSINE * norm_products).all())

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from darface_plugin.method.config import VALIDATORS
+from darface_plugin.method.normalization import FACE_SIZE
 from darface_plugin.method.resolution import INTERPOLATIONS, reduce_resolution, resize_round_trip
 from darface_plugin.method.sampling import count_columns, sample_uniform, scale_uniform, split_samples
-from darface_plugin.method.tensors import BLACK, FACE_SIZE, check_images, disable_autocast, promote_to_float32
+from darface_plugin.method.tensors import BLACK, check_images, disable_autocast, promote_to_float32
 
 CROP_ATTEMPT_COUNT = 10
 BRIGHTNESS, CONTRAST, SATURATION = range(3)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from darface_plugin.errors import make_input_error
 from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.method.deformations import Parameters
-from darface_plugin.method.frozen import freeze_network
+from darface_plugin.method.networks import freeze_network
 from darface_plugin.method.pipeline import BUILT_IN_COLUMN_COUNT, Pipeline
 from darface_plugin.method.tensors import disable_autocast, promote_to_float32
 

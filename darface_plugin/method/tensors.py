@@ -8,7 +8,6 @@ from torch import Tensor
 from darface_plugin.errors import make_input_error
 
 BLACK = -1.0
-FACE_SIZE = 112  # Settings in pixels refer to a face of this size, and scale with the images.
 MIN_IMAGE_SIDE = 8
 MAX_IMAGE_SIDE = 1024
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from darface_plugin.method.camera import CAMERA_LAYOUT, CameraDamage
 from darface_plugin.method.deformer import AdversarialDeformer
-from darface_plugin.method.normalized_network import NormalizedNetwork
+from darface_plugin.method.networks import NormalizedNetwork
 from darface_plugin.method.quality import QUALITY_LAYOUT, QualityAugment
 from darface_plugin.method.sampling import count_columns, sample_uniform, split_samples
 from darface_plugin.method.search import SearchObjective, SearchStep

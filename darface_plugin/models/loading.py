@@ -60,13 +60,12 @@ class LoadedModel:
     @cached_property
     def differentiable_module(self) -> nn.Module:
         """The same function as a module on `device`, for a gradient search. An ONNX graph is converted to torch."""
-        from darface_plugin.method.normalized_network import NormalizedNetwork
-        from darface_plugin.models.networks import select_embeddings
+        from darface_plugin.method.networks import NormalizedNetwork
         from darface_plugin.models.onnx.interpreter import make_trainable_network
 
         normalization = self.preprocessing.normalization
         module = make_trainable_network(self.content, normalization) if is_onnx(self.path) else self.content
-        return NormalizedNetwork(module, normalization, select_embeddings).to(self.device).eval()
+        return NormalizedNetwork(module, normalization).to(self.device).eval()
 
     def __call__(self, images: Tensor) -> Tensor:
         """Map float32 RGB images (N, 3, 112, 112) in [-1, 1] to raw embeddings (N, D), on the device of `images`."""

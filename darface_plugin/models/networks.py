@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from darface_plugin._utils.host_directory import find_host, import_from_host
 from darface_plugin.errors import make_input_error
-from darface_plugin.method.frozen import freeze_network
-from darface_plugin.method.outputs import find_embedding_candidates
-from darface_plugin.models.preprocessing import EmbedInputs, find_embedding_index
+from darface_plugin.method.networks import freeze_network, select_embeddings
+from darface_plugin.models.preprocessing import EmbedInputs
 from darface_plugin.models.small import SmallNet
 from darface_plugin.models.weights import apply_weights, read_weights, select_network_weights
 
@@ -81,17 +80,6 @@ def _build_host_network(host: str | os.PathLike[str] | None, name: str, embeddin
     except ModuleNotFoundError as error:
         remedy = "Install the `host` extra of darface-plugin."
         raise make_input_error(f"The host's {name}", f"a module {error.name}", "none", remedy) from error
-
-
-def select_embeddings(output: Any) -> Tensor:
-    """Return the embeddings in a module's output, which may be a tensor, a sequence or a mapping."""
-    matrices = find_embedding_candidates(output)
-    index = find_embedding_index([matrix.detach().float() for matrix in matrices])
-    if index is None:
-        received = [tuple(matrix.shape) for matrix in matrices]
-        remedy = "Make the network's forward return only the embeddings."
-        raise make_input_error("The network", "one output with the shape of embeddings", received, remedy)
-    return matrices[index]
 
 
 def run_frozen_network(module: nn.Module, images: Tensor, device: torch.device | str) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from darface_plugin.data.built_in import load_built_in_images
 from darface_plugin.data.images import to_model_array
 from darface_plugin.errors import make_input_error
-from darface_plugin.method.normalization import Batch, Channels, Normalization
+from darface_plugin.method.normalization import Channels, Normalization
 from darface_plugin.models.metadata import ModelMetadata
 
 EmbedInputs = Callable[[np.ndarray], np.ndarray]
@@ -39,9 +39,6 @@ SUGGESTION_RATIO = 0.9
 """The error suggests each preprocessing that reaches this fraction of the best separability."""
 MIN_COSINE_STD = 0.01
 """The floor of the denominator of d', so that almost identical embeddings do not count as separated."""
-
-COMMON_EMBEDDING_SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 2048)
-_MIN_PARALLEL_COSINE = 0.999
 
 
 class Preprocessing(NamedTuple):
@@ -179,23 +176,3 @@ def _load_verification_faces() -> tuple[np.ndarray, np.ndarray]:
     images, labels = load_built_in_images(r"s(01|05|09|13|17|21|25|29|33|37)/0[16]\.jpg")
     images[1::2] = images[1::2, :, ::-1]
     return images, labels
-
-
-def find_embedding_index(matrices: Sequence[Batch]) -> int | None:
-    """Return the index of the embeddings among float32 outputs of shape (N, D), or None if that is ambiguous.
-
-    Outputs of a common embedding size are preferred. Raw and L2-normalized versions of one embedding give the same
-    cosines, so they are not ambiguous.
-    """
-    common_indices = [index for index, matrix in enumerate(matrices) if matrix.shape[1] in COMMON_EMBEDDING_SIZES]
-    indices = common_indices or range(len(matrices))
-    if indices and all(_are_parallel(matrices[index], matrices[indices[0]]) for index in indices[1:]):
-        return indices[0]
-    return None
-
-
-def _are_parallel(first: Batch, second: Batch) -> bool:
-    if first.shape != second.shape:
-        return False
-    norm_products = (first**2).sum(1) ** 0.5 * (second**2).sum(1) ** 0.5
-    return bool(((first * second).sum(1) > _MIN_PARALLEL_COSINE * norm_products).all())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from darface_plugin._utils import distributed
 from darface_plugin.heads.adapter import HeadAdapter
 from darface_plugin.heads.softmax import locate_labels
-from darface_plugin.method.frozen import freeze_network
+from darface_plugin.method.networks import freeze_network
 from darface_plugin.plugin.batch_norm import find_batch_norms
 
 MAX_IMPRINTED_NORM = 8.0

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import hashlib
 import logging
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,30 +15,24 @@ from torch import Tensor, nn
 
 from darface_plugin._utils import distributed
 from darface_plugin.errors import DArFaceError, make_input_error
-from darface_plugin.heads.adapter import HeadAdapter
-from darface_plugin.method.config import SEARCH_SETTINGS, DArFaceConfig
+from darface_plugin.method.config import SEARCH_SETTINGS
 from darface_plugin.method.deformer import AdversarialDeformer
-from darface_plugin.method.frozen import unwrap_module
 from darface_plugin.method.normalization import check_pixel_range
 from darface_plugin.method.search import check_autograd
 from darface_plugin.method.tensors import check_images, check_labels
 from darface_plugin.method.views import HeadLoss, Views, list_statistic_names, sample_view_parameters
 from darface_plugin.plugin.anchoring import Anchoring
 from darface_plugin.plugin.batch_norm import BatchNormGuard, count_trained_batches
-from darface_plugin.plugin.curriculum import DEFAULT_RAMP_STEP_COUNT, Curriculum
-from darface_plugin.plugin.embeddings import EmbeddingSelector
 from darface_plugin.plugin.hooks import PicklableHook, register_metadata_hooks
 from darface_plugin.plugin.monitor import Monitor, drop_unmeasured
 from darface_plugin.plugin.objective import ConsistencyLoss, Objective, PendingStep
-from darface_plugin.plugin.options import resolve_options
-from darface_plugin.plugin.verification import DirectionVerifier
+from darface_plugin.plugin.options import attached_heads, get_stages, make_adapter, make_curriculum, resolve_options
+from darface_plugin.plugin.verification import DirectionVerifier, EmbeddingSelector
 from darface_plugin.speed.augmenter import Augmenter
 
 logger = logging.getLogger("darface")
 
 METADATA_KEY = "darface"
-
-_attached_heads: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class DArFace:
@@ -67,10 +60,10 @@ class DArFace:
         deformer: AdversarialDeformer | None = None,
         consistency_loss: ConsistencyLoss | None = None,
     ) -> None:
-        stages = _get_stages(backbone)
+        stages = get_stages(backbone)
         options = resolve_options(cfg, total_steps, deformer, consistency_loss)
         config = options.darface
-        adapter = _make_adapter(head, config)
+        adapter = make_adapter(head, config)
         self.deformer = options.deformer
         self.deformer.configure(config)
         self.config = config
@@ -100,7 +93,7 @@ class DArFace:
             "embedding_selector": embedding_selector,
         }
 
-        self._curriculum = _make_curriculum(config, options.total_step, is_trained=self._anchoring is not None)
+        self._curriculum = make_curriculum(config, options.total_step, is_trained=self._anchoring is not None)
         self._monitor = Monitor(options.frequent, options.output)
         self._selector = EmbeddingSelector(stages[-1], adapter.embedding_widths, embedding_selector)
         self._uses_search = bool(config.calls_network and config.ratios[1])
@@ -117,7 +110,7 @@ class DArFace:
         else:
             self._handles.append(head.register_forward_hook(PicklableHook(self._end_forward)))
             self._handles += register_metadata_hooks(adapter.head, self._save_metadata, self._load_metadata)
-        _attached_heads.add(adapter.head)
+        attached_heads.add(adapter.head)
         if self._rank == 0:
             changes = "".join(f", {name}={value}" for name, value in config.get_changes().items())
             logger.info("DArFace: recipe=%s%s", config.recipe, changes)
@@ -252,7 +245,7 @@ class DArFace:
         atexit.unregister(self._curriculum.check_final_strength)
         if self._rank == 0:
             self._curriculum.check_final_strength()
-        _attached_heads.discard(self._adapter.head)
+        attached_heads.discard(self._adapter.head)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -439,36 +432,3 @@ class DArFace:
         if self._rank == 0:
             self._monitor.record_metrics(self.step, self._metrics)
             self._curriculum.check_strength(self.step, self._options.total_step)
-
-
-def _get_stages(backbone: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
-    stages: list[Any] = list(backbone) if isinstance(backbone, (list, tuple)) else [backbone]
-    for stage in stages:
-        _check_is_module("backbone", stage)
-    return [unwrap_module(stage) for stage in stages]
-
-
-def _make_adapter(head: nn.Module, config: DArFaceConfig) -> HeadAdapter:
-    _check_is_module("head", head)
-    adapter = HeadAdapter(head)
-    if adapter.head in _attached_heads:
-        raise DArFaceError("`head` already has a DArFace instance attached. Call `detach()` on it first.")
-    if config.margin == "adaface" and not adapter.is_adaface:
-        remedy = 'Train with `darface train`, or build the head as MarginHead(..., margin="adaface").'
-        raise make_input_error(
-            "darface.margin", "an AdaFace head", f"{type(head).__name__} with another margin", remedy
-        )
-    return adapter
-
-
-def _make_curriculum(config: DArFaceConfig, step_count: int | None, is_trained: bool) -> Curriculum:
-    """Return the configured curriculum. A network that `is_trained` starts at full strength."""
-    if is_trained:
-        return Curriculum(follows_progress=False, ramp_step_count=0)
-    ramp_step_count = config.ramp * step_count if step_count else DEFAULT_RAMP_STEP_COUNT * (config.ramp > 0)
-    return Curriculum(follows_progress=config.curriculum == "progress", ramp_step_count=ramp_step_count)
-
-
-def _check_is_module(name: str, value: object) -> None:
-    if not isinstance(value, nn.Module):
-        raise make_input_error(name, "a torch.nn.Module", type(value).__name__, "Call attach(backbone, head, cfg).")

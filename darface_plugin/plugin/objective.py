@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from darface_plugin.errors import make_input_error
 from darface_plugin.heads.adapter import HeadAdapter
-from darface_plugin.heads.logits import LogitsNode, find_logits
 from darface_plugin.heads.softmax import compute_image_losses
 from darface_plugin.method.config import DArFaceConfig
 from darface_plugin.method.losses import AnchorLoss, ContrastiveConsistencyLoss
-from darface_plugin.method.outputs import find_embeddings, iter_tensors, replace_tensor
+from darface_plugin.method.networks import find_embeddings, iter_tensors, replace_tensor
 from darface_plugin.method.views import Views
 from darface_plugin.plugin.hooks import PicklableHook, register_argument_hook
 
@@ -24,6 +24,8 @@ MAX_SKIPPED_BATCH_COUNT = 20
 
 ConsistencyLoss = Callable[[Tensor, Tensor], Tensor]
 """Maps the embeddings (pairs, D) of the global and of the local views to a scalar."""
+
+_MATRIX_PRODUCT_NODES = ("MmBackward", "AddmmBackward")
 
 
 @dataclass
@@ -253,3 +255,43 @@ def _make_image_weights(config: DArFaceConfig, group_sizes: tuple[int, int, int]
     weights = torch.full_like(template, view_weight)
     weights[:, :clean_count].fill_(clean_weight)
     return weights
+
+
+class LogitsNode(NamedTuple):
+    """The autograd node of a tensor (N, classes), through which the gradient of each image's loss passes."""
+
+    node: Any
+    is_softmax: bool
+
+    def get_image_losses(self, labels: Tensor) -> Tensor | None:
+        """Return each image's cross-entropy, or None if the loss is not a cross-entropy."""
+        if not self.is_softmax:
+            return None
+        log_probabilities = self.node._saved_result.detach()
+        return -log_probabilities.gather(1, labels.view(-1, 1)).flatten().float()
+
+    def scale_gradients(self, weights: Tensor) -> None:
+        """Multiply the gradient of each image's logits by `weights` (N,) in the backward pass."""
+
+        def scale_gradient(gradients: tuple[Tensor, ...]) -> tuple[Tensor]:
+            return ((gradients[0] * weights[:, None]).to(gradients[0].dtype),)
+
+        self.node.register_prehook(scale_gradient)
+
+
+def find_logits(loss: Tensor, embeddings: Tensor, class_count: int) -> LogitsNode | None:
+    """Find the softmax over `class_count` classes between `loss` and `embeddings`, or else the last matrix product."""
+    pending = deque([loss.grad_fn])
+    visited = {None, embeddings.grad_fn}
+    last_product = None
+    while pending:
+        node: Any = pending.popleft()
+        if node in visited:
+            continue
+        visited.add(node)
+        if node.name().startswith("LogSoftmaxBackward") and node._saved_result.shape == (len(embeddings), class_count):
+            return LogitsNode(node, is_softmax=True)
+        if last_product is None and node.name().startswith(_MATRIX_PRODUCT_NODES):
+            last_product = LogitsNode(node, is_softmax=False)
+        pending.extend(input_node for input_node, _ in node.next_functions)
+    return last_product

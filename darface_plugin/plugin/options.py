@@ -1,22 +1,29 @@
-"""What `DArFace.attach` reads from its `cfg`, combined with its other arguments."""
+"""The arguments of `DArFace.attach`: their validation, and the options that it reads from `cfg`."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from darface_plugin._utils.validators import NumberValidator
-from darface_plugin.errors import make_input_error
+from darface_plugin.errors import DArFaceError, make_input_error
+from darface_plugin.heads.adapter import HeadAdapter
 from darface_plugin.method.config import VALIDATORS, DArFaceConfig
 from darface_plugin.method.deformer import AdversarialDeformer
+from darface_plugin.method.networks import unwrap_module
 from darface_plugin.method.settings import extract_settings, merge_settings
+from darface_plugin.plugin.curriculum import DEFAULT_RAMP_STEP_COUNT, Curriculum
 from darface_plugin.plugin.objective import ConsistencyLoss
 
 DEFAULT_LOG_INTERVAL = 100
+
+attached_heads: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class AttachOptions(NamedTuple):
@@ -79,3 +86,37 @@ def check_extensions(deformer: object, consistency_loss: object) -> None:
         remedy = "Define it as search(self, network, images, loss, **options), and pass the options on to super()."
         subject = f"{type(deformer).__name__}.search"
         raise make_input_error(subject, "a method that takes `local`, `generator` and `step`", error, remedy) from None
+
+
+def get_stages(backbone: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
+    """Return the modules of `backbone` in order, without their DDP wrappers."""
+    stages: list[Any] = list(backbone) if isinstance(backbone, (list, tuple)) else [backbone]
+    for stage in stages:
+        _check_is_module("backbone", stage)
+    return [unwrap_module(stage) for stage in stages]
+
+
+def make_adapter(head: nn.Module, config: DArFaceConfig) -> HeadAdapter:
+    _check_is_module("head", head)
+    adapter = HeadAdapter(head)
+    if adapter.head in attached_heads:
+        raise DArFaceError("`head` already has a DArFace instance attached. Call `detach()` on it first.")
+    if config.margin == "adaface" and not adapter.is_adaface:
+        remedy = 'Train with `darface train`, or build the head as MarginHead(..., margin="adaface").'
+        raise make_input_error(
+            "darface.margin", "an AdaFace head", f"{type(head).__name__} with another margin", remedy
+        )
+    return adapter
+
+
+def make_curriculum(config: DArFaceConfig, step_count: int | None, is_trained: bool) -> Curriculum:
+    """Return the configured curriculum. A network that `is_trained` starts at full strength."""
+    if is_trained:
+        return Curriculum(follows_progress=False, ramp_step_count=0)
+    ramp_step_count = config.ramp * step_count if step_count else DEFAULT_RAMP_STEP_COUNT * (config.ramp > 0)
+    return Curriculum(follows_progress=config.curriculum == "progress", ramp_step_count=ramp_step_count)
+
+
+def _check_is_module(name: str, value: object) -> None:
+    if not isinstance(value, nn.Module):
+        raise make_input_error(name, "a torch.nn.Module", type(value).__name__, "Call attach(backbone, head, cfg).")

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from darface_plugin._utils.experimental import is_experimental_gpu_enabled
+from darface_plugin._utils.devices import is_experimental_gpu_enabled
 from darface_plugin.errors import make_input_error
 from darface_plugin.method.deformer import AdversarialDeformer
-from darface_plugin.method.normalized_network import NormalizedNetwork
+from darface_plugin.method.networks import NormalizedNetwork
 from darface_plugin.method.views import HeadLoss, Views, make_views
 from darface_plugin.speed import backbones
 from darface_plugin.speed.cpu_layers import remove_cpu_layers

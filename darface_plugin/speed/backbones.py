@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from darface_plugin.method.frozen import freeze_network
-from darface_plugin.method.tensors import FACE_SIZE
+from darface_plugin.method.networks import freeze_network
+from darface_plugin.method.normalization import FACE_SIZE
 from darface_plugin.speed.cpu_layers import install_cpu_layers, preserve_gradient_layout, remove_cpu_layers
 from darface_plugin.speed.graphs import GraphedForward
 from darface_plugin.speed.recognition import is_plain_call, is_recognized

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from darface_plugin import DArFaceError, MarginHead
-from darface_plugin.heads import direction
+from darface_plugin.heads import adapter
 from darface_plugin.heads.adapter import HeadAdapter
 from tests.reference import NormStatistics, compute_reference_losses
 from tests.support import compute_relative_error, gather_rows, run_on_ranks
@@ -127,7 +127,7 @@ def test_state_loss_and_gradients_match_host_head(upstream, world_size):
 def compare_direction_with_reference(rank, world_size):
     local_slice = get_local_slice(rank)
     for margin, threshold, chunk_size in itertools.product(("arcface", "cosface"), FILTER_THRESHOLDS, (1, 50, 10**6)):
-        direction.MAX_CHUNK_LOGIT_COUNT = chunk_size
+        adapter.MAX_CHUNK_LOGIT_COUNT = chunk_size
         torch.manual_seed(rank)
         head = MarginHead(EMBEDDING_SIZE, CLASS_COUNT, margin, SCALE, interclass_filtering_threshold=threshold).double()
         embeddings, labels, centres = make_global_batch(head, world_size, seed=0)

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from darface_plugin import CameraDamage
-from darface_plugin.method.camera import CAMERA_LAYOUT
-from darface_plugin.method.jpeg import simulate_jpeg
+from darface_plugin.method.camera import CAMERA_LAYOUT, simulate_jpeg
 from darface_plugin.method.sampling import count_columns, split_samples
 from tests.support import make_smooth_images
 

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from darface_plugin import AdversarialDeformer
 from darface_plugin.method import views
 from darface_plugin.method.config import RECIPES, DArFaceConfig
+from darface_plugin.method.networks import NormalizedNetwork
 from darface_plugin.method.normalization import Normalization
-from darface_plugin.method.normalized_network import NormalizedNetwork
 from darface_plugin.models.small import SmallNet
 from tests.support import make_smooth_images
 

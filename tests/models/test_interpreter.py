@@ -13,8 +13,8 @@ from onnx.helper import make_node
 from torch import nn
 
 from darface_plugin.errors import DArFaceError
+from darface_plugin.method.networks import NormalizedNetwork
 from darface_plugin.method.normalization import Normalization
-from darface_plugin.method.normalized_network import NormalizedNetwork
 from darface_plugin.models.onnx.embedder import OnnxEmbedder, compute_relative_difference, make_probe_images
 from darface_plugin.models.onnx.graph import get_stored_tensors
 from darface_plugin.models.onnx.interpreter import make_trainable_network

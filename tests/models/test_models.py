@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 from darface_plugin.data.built_in import load_built_in_images
 from darface_plugin.errors import DArFaceError
 from darface_plugin.evaluation.folder import FaceSet, evaluate_folder
+from darface_plugin.method.networks import select_embeddings
 from darface_plugin.models import load_model
-from darface_plugin.models.networks import select_embeddings
 from darface_plugin.models.small import SmallNet
 from tests.models.graphs import make_random_array, save_graph
 from tests.models.test_weights import make_network

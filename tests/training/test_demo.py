@@ -16,7 +16,7 @@ from darface_plugin import DArFaceConfig, DArFaceError
 from darface_plugin._utils.overrides import parse_variants
 from darface_plugin.data.images import read_image, write_image
 from darface_plugin.models.small import SmallNet
-from darface_plugin.training.demo import data, summary
+from darface_plugin.training.demo import data, study
 from tests.support import run_darface
 
 
@@ -47,7 +47,7 @@ def test_the_demo_shows_that_darface_helps_and_keeps_earlier_results(tmp_path, m
     out = tmp_path / "darface_demo_2"
     rows = json.loads((out / "results.json").read_text())
     assert all(set(row) >= {"model", "protocol", "condition", "metric", "value", "seed"} for row in rows)
-    results = summary.group_rank1_by_recipe(rows)
+    results = study.group_rank1_by_recipe(rows)
     assert list(results["off"]) == ["clean", "16px", "misaligned", "low quality"]
     assert results["darface"]["low quality"] > results["off"]["low quality"] + 5
     assert "step 16 of 80" in output and f"{results['darface']['misaligned'][0]:.1f}" in output
@@ -83,7 +83,7 @@ def test_variants_of_a_recipe_give_an_ablation_table_over_seeds(tmp_path):
         (False, [8, 40]),
     ]
     assert len(list(tmp_path.glob("*_seed*.pt"))) == 4
-    values = summary.group_rank1_by_recipe(json.loads((tmp_path / "results.json").read_text()))[name]["misaligned"]
+    values = study.group_rank1_by_recipe(json.loads((tmp_path / "results.json").read_text()))[name]["misaligned"]
     (row,) = [line for line in output.splitlines() if line.strip().startswith(f"{name} ")]
     assert f"{values.mean():.1f} +-{values.std(ddof=1):.1f}" in row
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from darface_plugin.data import ImageFolder, Source
-from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.data.source import read_file, sample_indices
 from darface_plugin.errors import DArFaceError, make_input_error
 from darface_plugin.host.checkpoint.files import RESOLVED_CONFIG_FILE, STATE_KEY, list_checkpoints, read_checkpoint
 from darface_plugin.method.config import EARLIER_DEFAULTS
+from darface_plugin.method.normalization import FACE_SIZE
 
 RECORD_FILE = "run_record.json"
 """Holds the record when a fork writes checkpoints under its own file names."""

@@ -14,7 +14,7 @@ from typing import Any
 from darface_plugin._utils import distributed
 from darface_plugin._utils.host_directory import find_file, find_script
 from darface_plugin.data import Source, open_source
-from darface_plugin.data.images import FACE_SIZE, read_face
+from darface_plugin.data.images import read_face
 from darface_plugin.data.source import sample_indices
 from darface_plugin.errors import DArFaceError, Findings, make_input_error
 from darface_plugin.evaluation.folder import FaceSet
@@ -26,6 +26,7 @@ from darface_plugin.host.patcher import add_lines
 from darface_plugin.host.plan import config
 from darface_plugin.host.wandb_support import clear_wandb_placeholders
 from darface_plugin.method.config import DArFaceConfig
+from darface_plugin.method.normalization import FACE_SIZE
 
 DEFAULT_IMAGE_SIZE = (FACE_SIZE, FACE_SIZE)
 NO_STEP_CHECKPOINTS = "The run cannot save within an epoch, on a timer or on a signal, because {}."

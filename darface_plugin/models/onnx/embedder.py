@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image
 
-from darface_plugin._utils.experimental import is_experimental_gpu_enabled
+from darface_plugin._utils.devices import is_experimental_gpu_enabled
 from darface_plugin._utils.imports import import_onnxruntime
 from darface_plugin._utils.parallel import map_in_threads
-from darface_plugin.data.images import FACE_SIZE, to_model_array
+from darface_plugin.data.images import to_model_array
 from darface_plugin.errors import DArFaceError, make_input_error
-from darface_plugin.method.normalization import Normalization
+from darface_plugin.method.normalization import FACE_SIZE, Normalization, find_embedding_index
 from darface_plugin.models.onnx.model import OnnxModel
 from darface_plugin.models.onnx.sessions import CUDA_PROVIDER, CUDA_REMEDY, format_error, open_session
-from darface_plugin.models.preprocessing import EmbedInputs, find_embedding_index
+from darface_plugin.models.preprocessing import EmbedInputs
 from darface_plugin.speed.onnx_rewrites import rewrite_for_cpu
 
 CPU_BATCH_SIZE = 2  # The activations of a batch of this size fit in the CPU cache.

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from darface_plugin._utils.imports import import_extra
-from darface_plugin.data.images import FACE_SIZE
 from darface_plugin.errors import make_input_error
-from darface_plugin.method.normalization import Normalization
+from darface_plugin.method.normalization import FACE_SIZE, Normalization
 from darface_plugin.models.metadata import check_model_format, get_onnx_metadata
 from darface_plugin.models.onnx.sessions import format_error, open_session
 from darface_plugin.models.preprocessing import format_normalization

@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from darface_plugin.data import open_source
 from darface_plugin.data.built_in import downsample_face, load_built_in_images, misalign_face
 from darface_plugin.data.framing import check_aligned
-from darface_plugin.data.images import FACE_SIZE, read_face, to_model_input
+from darface_plugin.data.images import read_face, to_model_input
 from darface_plugin.data.template import TEMPLATE
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.folder import FaceSet
+from darface_plugin.method.normalization import FACE_SIZE
 
 CREDIT = "the ORL faces of AT&T Laboratories Cambridge"
 TRAINING_IDENTITY_COUNT = 20

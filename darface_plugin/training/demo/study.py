@@ -1,23 +1,28 @@
-"""The demo's study: trains and evaluates one network for each recipe and seed."""
+"""The demo's study: trains and evaluates one network for each recipe and seed, and summarizes the results."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from matplotlib.figure import Figure
+from rich import box
+from rich.table import Table
+from rich.text import Text
 
 from darface_plugin._utils import distributed
 from darface_plugin._utils.files import atomic_write, make_writable_directory, write_json
 from darface_plugin.data.images import to_model_input
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.embedding import module_embedder
-from darface_plugin.evaluation.folder import FaceSet, evaluate_folder
+from darface_plugin.evaluation.folder import CLEAN, FaceSet, evaluate_folder
 from darface_plugin.evaluation.layout import compute_digest
 from darface_plugin.evaluation.report import create_console
 from darface_plugin.method.config import DArFaceConfig
@@ -25,7 +30,13 @@ from darface_plugin.method.deformer import AdversarialDeformer
 from darface_plugin.models.weights import to_plain_state_dict
 from darface_plugin.plugin.preview import save_preview
 from darface_plugin.training import loop
-from darface_plugin.training.demo import classifier, data, summary
+from darface_plugin.training.demo import classifier, data
+
+LOW_QUALITY = "low quality"
+"""The name of an additional condition: the mean of all conditions but `clean`."""
+
+Rank1Results = dict[str, dict[str, np.ndarray]]
+"""`results[recipe][condition]` holds the rank-1 accuracy of each seed, in percent."""
 
 
 class StudyDefaults(NamedTuple):
@@ -107,10 +118,10 @@ def run_study(
             result_rows += [{**row, "seed": seed} for row in report.rows]
             write_json(result_rows, output_directory / "results.json")
 
-    results = summary.group_rank1_by_recipe(result_rows)
+    results = group_rank1_by_recipe(result_rows)
     test_set_name = f"the identities in {test_directory}" if test_directory else "identities not seen in training"
-    summary.save_plot(results, test_set_name, output_directory / "results.png")
-    console.print(summary.build_table(results, test_set_name))
+    save_plot(results, test_set_name, output_directory / "results.png")
+    console.print(build_table(results, test_set_name))
     console.print(f"Wrote results.json, results.png, preview.png and the models to {output_directory}", soft_wrap=True)
 
 
@@ -177,3 +188,64 @@ def _choose_output_directory() -> Path:
     while directory.exists():
         directory = Path(f"darface_demo_{next(suffixes)}")
     return directory
+
+
+def group_rank1_by_recipe(rows: Sequence[Mapping[str, Any]]) -> Rank1Results:
+    """Group the rank-1 values in the evaluation's JSON `rows` by recipe and condition, and add `LOW_QUALITY`."""
+    grouped_values: dict[str, dict[str, list[float]]] = {}
+    for row in rows:
+        if row["metric"] == "rank1":
+            values_by_condition = grouped_values.setdefault(row["model"], {})
+            values_by_condition.setdefault(row["condition"], []).append(row["value"])
+
+    results = {}
+    for recipe, values_by_condition in grouped_values.items():
+        results[recipe] = {condition: np.array(values) for condition, values in values_by_condition.items()}
+        degraded_values = [values for condition, values in values_by_condition.items() if condition != CLEAN]
+        results[recipe][LOW_QUALITY] = np.mean(degraded_values, axis=0)
+    return results
+
+
+def build_table(results: Rank1Results, test_set_name: str) -> Table:
+    """Build a table with one row per recipe and one column per condition."""
+    table = Table("Recipe", title=Text(f"Rank-1 (%) on {test_set_name}"), box=box.SIMPLE_HEAD, pad_edge=False)
+    for condition in _get_conditions(results):
+        table.add_column(Text(condition), justify="right", overflow="fold")
+    for recipe, values_by_condition in results.items():
+        cells = [_format_cell(values) for values in values_by_condition.values()]
+        table.add_row(Text(recipe), *cells)
+    return table
+
+
+def save_plot(results: Rank1Results, test_set_name: str, path: Path) -> None:
+    """Save a bar chart of the means and deviations over seeds, with one group of bars per condition."""
+    conditions = _get_conditions(results)
+    recipe_count = len(results)
+    figure_width = 1.5 + 0.08 * max(map(len, results)) + 0.35 * len(conditions) * (recipe_count + 1)
+    figure = Figure(figsize=(figure_width, 3.6), dpi=120, layout="constrained")
+    axes = figure.add_subplot(ylabel="Rank-1 (%)", ylim=(0, 108))
+    axes.set_title(f"On {test_set_name}", parse_math=False)
+    group_positions = np.arange(len(conditions))
+    bar_width = 0.8 / recipe_count
+    for recipe_index, (recipe, values_by_condition) in enumerate(results.items()):
+        means = [values.mean() for values in values_by_condition.values()]
+        deviations = [values.std(ddof=1) for values in values_by_condition.values() if len(values) > 1]
+        positions = group_positions + recipe_index * bar_width
+        bars = axes.bar(positions, means, bar_width, yerr=deviations or None, label=recipe)
+        axes.bar_label(bars, fmt="%.0f", fontsize=8)
+    group_centers = group_positions + bar_width * (recipe_count - 1) / 2
+    axes.set_xticks(group_centers, conditions, parse_math=False)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    figure.savefig(path)
+
+
+def _get_conditions(results: Rank1Results) -> list[str]:
+    """Return the names of the conditions, which are the same for every recipe."""
+    return list(next(iter(results.values())))
+
+
+def _format_cell(values: np.ndarray) -> str:
+    """Format the mean of `values`, and their standard deviation if there are several."""
+    if len(values) == 1:
+        return f"{values.mean():.1f}"
+    return f"{values.mean():.1f} +-{values.std(ddof=1):.1f}"

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from darface_plugin._utils import distributed
 from darface_plugin.errors import make_input_error
 from darface_plugin.evaluation.embedding import module_embedder
-from darface_plugin.method.frozen import unwrap_module
+from darface_plugin.method.networks import NormalizedNetwork, unwrap_module
+from darface_plugin.method.networks import select_embeddings as select_embeddings
 from darface_plugin.method.normalization import Channels, Normalization
-from darface_plugin.method.normalized_network import NormalizedNetwork
 from darface_plugin.models.loading import Embed
-from darface_plugin.models.networks import make_input_embedder, select_embeddings
+from darface_plugin.models.networks import make_input_embedder
 from darface_plugin.models.preprocessing import verify_preprocessing
 from darface_plugin.speed.backbones import make_tuned_copy
 from darface_plugin.training.finetune.comparison import (
@@ -108,10 +108,8 @@ def finetune(
     original = unwrap_module(network)
     old_module, layout = make_tuned_copy(original, device)
     # The default Normalization is the identity, so `old_embed_inputs` takes images that are already preprocessed.
-    old_embed_inputs = make_input_embedder(
-        NormalizedNetwork(old_module, Normalization(), select_embeddings, layout), device
-    )
-    old_embed = module_embedder(NormalizedNetwork(old_module, normalization, select_embeddings, layout), device)
+    old_embed_inputs = make_input_embedder(NormalizedNetwork(old_module, Normalization(), layout=layout), device)
+    old_embed = module_embedder(NormalizedNetwork(old_module, normalization, layout=layout), device)
     statistics = verify_preprocessing(old_embed_inputs, normalization)
 
     if footage is not None and not isinstance(footage, Footage):
@@ -131,7 +129,7 @@ def finetune(
         anchors = torch.cat([anchors, _compute_anchors(old_embed, mirrored_images, "Embedding the mirrored images")])
 
     new_module, layout = make_tuned_copy(original, device)
-    new_network = NormalizedNetwork(new_module, normalization, select_embeddings, layout)
+    new_network = NormalizedNetwork(new_module, normalization, layout=layout)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         train_network(new_network, images.to(device), anchors.to(device), config, blend, footage)

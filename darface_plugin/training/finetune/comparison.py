@@ -14,11 +14,12 @@ from torch import Tensor
 
 from darface_plugin._utils.imports import import_opencv
 from darface_plugin._utils.parallel import track_progress
-from darface_plugin.data.images import FACE_SIZE, to_model_input
+from darface_plugin.data.images import to_model_input
 from darface_plugin.errors import DArFaceError
 from darface_plugin.evaluation.report import Report
 from darface_plugin.evaluation.track_set import TrackSet
 from darface_plugin.evaluation.tracks import ALL_SIZES, check_tracks, evaluate_tracks
+from darface_plugin.method.normalization import FACE_SIZE
 from darface_plugin.models.loading import Embed
 
 cv2 = import_opencv()

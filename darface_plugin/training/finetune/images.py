@@ -12,11 +12,12 @@ from torch import Tensor
 
 from darface_plugin.data import RecordIO, list_images, read_image
 from darface_plugin.data.framing import check_aligned, estimate_sensor_side
-from darface_plugin.data.images import FACE_SIZE, read_face
+from darface_plugin.data.images import read_face
 from darface_plugin.data.loader import MAX_DAMAGED_SHARE, TOLERATED_DAMAGE_COUNT
 from darface_plugin.data.recordio import contains_records
 from darface_plugin.errors import DArFaceError, make_input_error
 from darface_plugin.evaluation.layout import compute_digest
+from darface_plugin.method.normalization import FACE_SIZE
 from darface_plugin.models.preprocessing import CosineStatistics
 
 logger = logging.getLogger("darface")

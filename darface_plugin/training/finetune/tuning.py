@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from darface_plugin._utils.experimental import is_experimental_gpu_enabled
+from darface_plugin._utils.devices import is_experimental_gpu_enabled
 from darface_plugin._utils.validators import NumberValidator
 from darface_plugin.data.images import to_model_input
 from darface_plugin.errors import make_unknown_name_error
