@@ -23,8 +23,7 @@ from darface_plugin.speed.graphs import GraphedForward, Replayer, StateTracker, 
 class Augmenter:
     """Builds each DArFace batch.
 
-    With `config.tune`, the search is replayed as CUDA graphs, and the recognized networks in the backbone are tuned
-    from each call until `restore_layers`.
+    With `tune`, it replays the search as CUDA graphs, and tunes the recognized networks until `restore_layers`.
     """
 
     def __init__(

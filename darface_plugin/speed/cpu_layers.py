@@ -34,7 +34,8 @@ def remove_cpu_layers(network: nn.Module) -> None:
 
 def preserve_gradient_layout(tensor: Tensor) -> Tensor:
     """Return an alias of a contiguous `tensor` whose backward pass makes the gradient contiguous, as `view` needs."""
-    return tensor.flatten().view_as(tensor) if tensor.requires_grad and tensor.is_contiguous() else tensor
+    is_channels_first = tensor.is_contiguous() and not tensor.is_contiguous(memory_format=torch.channels_last)
+    return tensor.flatten().view_as(tensor) if tensor.requires_grad and is_channels_first else tensor
 
 
 def _forward_convolution(layer: nn.Conv2d, x: Tensor) -> Tensor:
