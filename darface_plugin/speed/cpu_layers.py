@@ -119,7 +119,7 @@ class _TrainingBatchNorm(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight, mean, inverse_std = ctx.saved_tensors
         if not is_plain_backward(grad_output):
             gradients = torch.ops.aten.native_batch_norm_backward(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from darface_plugin.speed.recognition import is_plain_backward
 
@@ -83,10 +84,8 @@ class _Convolution(torch.autograd.Function):
         images, weight = ctx.saved_tensors
         if not (is_plain_backward(grad_output) and _has_full_precision_matmul()):
             input_shape = (len(grad_output), weight.shape[1], *grad_output.shape[2:])
-            grad_input = nn.grad.conv2d_input(input_shape, weight, grad_output, padding=1)
-            if images is None:
-                return grad_input, None
-            return grad_input, nn.grad.conv2d_weight(images, weight.shape, grad_output, padding=1)
+            grad_input = conv2d_input(input_shape, weight, grad_output, padding=1)
+            return grad_input, None if images is None else conv2d_weight(images, weight.shape, grad_output, padding=1)
         input_tiling, output_tiling = _make_tilings(*grad_output.shape[2:], grad_output.dtype)
         grad_input = _make_zero_images(grad_output, weight.shape[1])
         grad_weight = None if images is None else torch.empty_like(weight)
