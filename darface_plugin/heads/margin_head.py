@@ -1,4 +1,4 @@
-"""A margin-softmax head that is a drop-in replacement for the host's PartialFC_V2."""
+"""A margin-softmax head that is a drop-in replacement for the host's PartialFC_V2 (An et al., CVPR 2022)."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ POSITIVE_PRIORITY = 2.0  # Above every sample from U[0, 1), so the batch's own c
 
 
 class ArcFace(nn.Module):
-    """cos(theta + m). As in the host, the gradient passes straight through: the slope is 1."""
+    """cos(theta + m) (Deng et al., CVPR 2019). As in the host, the gradient passes straight through: the slope is 1."""
 
     def __init__(self, m: float = 0.5) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class ArcFace(nn.Module):
 
 
 class CosFace(nn.Module):
-    """cos(theta) - m."""
+    """cos(theta) - m (Wang et al., CVPR 2018)."""
 
     def __init__(self, m: float = 0.4) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class CosFace(nn.Module):
 
 
 class AdaFace(nn.Module):
-    """cos(theta - m q) - m - m q, where q in [-1, 1] is the quality that an embedding's norm implies.
+    """cos(theta - m q) - m - m q, where q in [-1, 1] is the quality that a norm implies (Kim et al., CVPR 2022).
 
     Kim, Jain and Liu, "AdaFace: Quality Adaptive Margin for Face Recognition", CVPR 2022.
     """

@@ -10,7 +10,7 @@ from darface_plugin.method.tensors import disable_autocast, promote_to_float32
 
 
 class ContrastiveConsistencyLoss(nn.Module):
-    """One minus the mean cosine between two views of the same image. The paper weights it by 0.7.
+    """One minus the mean cosine between two views of the same image (DArFace, Algorithm 1, with weight 0.7).
 
     Example:
         >>> import torch

@@ -100,7 +100,7 @@ class Pipeline:
 
     def split_draw(self, draw: Tensor, local_count: int) -> Parameters:
         """Return the samples of each parameter."""
-        samples = {}
+        samples: Parameters = {}
         for stage in self.stages:
             keys = list(stage.keys.values())
             sizes = [self.ranges[key].size for key in keys]

@@ -1,4 +1,4 @@
-"""The three quality augmentations that the paper takes from AdaFace."""
+"""The three quality augmentations that the paper takes from AdaFace (Kim, Jain and Liu, CVPR 2022)."""
 
 from __future__ import annotations
 

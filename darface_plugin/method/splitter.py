@@ -1,4 +1,4 @@
-"""Splitting a batch into clean images, global views and local views."""
+"""Splitting a batch into clean images, global views and local views, as in DArFace's 75/15/10."""
 
 from __future__ import annotations
 

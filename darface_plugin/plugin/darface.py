@@ -1,4 +1,4 @@
-"""`DArFace`, which attaches the method to an existing training loop."""
+"""`DArFace`, which attaches the method (Gulshad and Aldahlawi, arXiv 2505.08423) to an existing training loop."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Hooks that turn the loss from the head's single training call into the full DArFace objective."""
+"""Hooks that turn the loss from the head's single training call into the full DArFace objective (Eq. 2)."""
 
 from __future__ import annotations
 
