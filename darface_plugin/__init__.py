@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from darface_plugin.method.splitter import BatchSplitter as BatchSplitter
     from darface_plugin.plugin.darface import DArFace as DArFace
 
-__version__ = "0.3.2"
+__version__ = "0.4.0"
 
 # Imported on first use, so that `darface --help` does not import torch.
 _MODULES = {

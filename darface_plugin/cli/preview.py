@@ -41,7 +41,7 @@ def write_preview(
         typer.echo(f"Wrote {output_path}, with side=({min_side:g}, {max_side:g}).")
         return
 
-    from darface_plugin import AdversarialDeformer
+    from darface_plugin.method.deformer import AdversarialDeformer
     from darface_plugin.models import load_model
     from darface_plugin.plugin import preview
 

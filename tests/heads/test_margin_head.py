@@ -139,9 +139,16 @@ def compare_direction_with_reference(rank, world_size):
         search_direction = HeadAdapter(head).compute_direction(embeddings[local_slice], labels[local_slice])
         assert F.cosine_similarity(search_direction, embeddings.grad[local_slice]).min() > 1 - 1e-9
 
+        # Without a margin, the cross-entropy is the softplus of the candidates' loss.
+        candidates = torch.stack([embeddings, embeddings.roll(1, 0), -embeddings]).detach()
+        candidate_losses = HeadAdapter(head).compare_candidates(candidates[:, local_slice], labels[local_slice])
+        for candidate, actual in zip(candidates, candidate_losses):
+            expected = compute_reference_losses(candidate, centres, labels, "cosface", 0, SCALE, threshold)
+            torch.testing.assert_close(F.softplus(actual, threshold=100), expected[local_slice])
+
 
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_search_direction_matches_loss_gradient(world_size):
+def test_search_direction_and_candidate_losses_match_the_reference(world_size):
     run_on_ranks(world_size, compare_direction_with_reference)
 
 
