@@ -128,5 +128,7 @@ def test_torch_copy_runs_on_the_gpu(tmp_path, cpu_onnxruntime, module_class):
 @pytest.mark.upstream
 @pytest.mark.parametrize("name", ["w600k_mbf", "MobileFaceNet", "edgeface_xs"])
 def test_published_model_runs_on_the_gpu(real_models, cpu_onnxruntime, name):
+    if not (real_models / f"{name}.onnx").exists():
+        pytest.skip(f"needs {name}.onnx in {real_models}")
     images = to_model_array(load_built_in_images()[0][:65])
     check_gpu_embeddings(real_models / f"{name}.onnx", images)
