@@ -2,7 +2,7 @@
 
     python benchmarks/loops.py path/to/arcface_torch path/to/ARoFace [--cases NETWORK:BATCH:CLASSES[:SAMPLE_RATE] ...]
 
-With `--baseline CHECKOUT`, it compares the three lines and `darface train` with those of another checkout instead.
+`--loops` selects loops by name. `--baseline CHECKOUT` adds the loop `darface train` of another checkout.
 
 Each loop is the real script in its own process, with the same config and the same generated images. On a GPU all use
 fp16, as the host's configs do. After a warm-up, each loop is timed in alternation with `darface train`, and its result
@@ -53,12 +53,12 @@ LOOPS = {
     "ARoFace": Loop("aroface", "run train_v2.py"),
     "three lines": Loop("host", "run patched.py"),
     "train, off": Loop("host", "train --set darface.recipe=off --set darface.tune=True"),
+    "train, gradient search": Loop("host", "train --set darface.search=True"),
     "train": Loop("host", "train"),
 }
 if HAS_CUDA:
     LOOPS["three lines, experimental"] = LOOPS["three lines"]._replace(is_experimental=True)
 REFERENCE_LOOP = "train"
-BASELINE_LOOP_NAMES = ("train", "three lines")
 AROFACE_SETTINGS = {"eta_scale": 0.1, "eta_t": 0.1, "eta_theta": 0.1, "ratio": 0.75}  # From ARoFace's own configs.
 
 
@@ -144,7 +144,7 @@ def prepare_case(workspace, case, round_count):
     """Write a dataset for `case` that is large enough for all rounds in one epoch, and return its host config."""
     network, batch_size, class_count, *optional_fields = case.split(":")
     sample_rate = float(optional_fields[0]) if optional_fields else 1.0
-    max_step_count = WARM_UP_STEPS + STEPS_PER_ROUND * round_count * len(LOOPS) + 20
+    max_step_count = WARM_UP_STEPS + STEPS_PER_ROUND * round_count * (len(LOOPS) + 1) + 20
     image_count = int(batch_size) * max_step_count
     data_directory = Path(tempfile.mkdtemp(dir=workspace))
     write_dataset(data_directory, image_count, int(class_count))
@@ -216,27 +216,13 @@ def measure_case(stack, workspace, loops, config, round_count):
 
 
 def print_results(case, batch_size, results):
-    """Print each loop's speed and memory, absolute and relative to the host and to ARoFace."""
-    host = results["host"]
-    print(f"\n{case:25}   ms/step  images/s  x host  x ARoFace  peak GB  x host")
+    """Print each loop's time and memory, and its speed-up over each competing loop that was measured."""
+    competitors = [name for name in ("host", "ARoFace", "train, off", "baseline") if name in results]
+    print(f"\n{case:25}   ms/step  images/s  peak GB" + "".join(f"{'x ' + name:>14}" for name in competitors))
     for loop_name, (seconds, peak_bytes) in results.items():
-        host_speedup = host.seconds_per_step / seconds
-        aroface_speedup = results["ARoFace"].seconds_per_step / seconds
-        speed_columns = f"{seconds * 1e3:9.1f} {batch_size / seconds:9.1f} {host_speedup:7.2f} {aroface_speedup:10.2f}"
-        memory_columns = f"{peak_bytes / 1e9:8.2f} {peak_bytes / host.peak_bytes:7.2f}"
-        print(f"{loop_name:25} {speed_columns} {memory_columns}")
-    method_cost = results["train"].seconds_per_step / results["train, off"].seconds_per_step
-    print(f"A step with DArFace takes {method_cost:.2f} times as long as one with recipe off.", flush=True)
-
-
-def print_baseline_results(case, results):
-    """Print the speed and memory of each loop relative to the same loop of the other checkout."""
-    print(f"\n{case:25}   ms/step  baseline ms  speed-up  memory")
-    for loop_name in BASELINE_LOOP_NAMES:
-        seconds, peak_bytes = results[loop_name]
-        baseline_seconds, baseline_bytes = results[f"{loop_name}, baseline"]
-        time_columns = f"{seconds * 1e3:9.1f} {baseline_seconds * 1e3:12.1f} {baseline_seconds / seconds:9.2f}"
-        print(f"{loop_name:25} {time_columns} {peak_bytes / baseline_bytes:7.2f}", flush=True)
+        speedups = "".join(f"{results[name].seconds_per_step / seconds:14.2f}" for name in competitors)
+        columns = f"{seconds * 1e3:9.1f} {batch_size / seconds:9.1f} {peak_bytes / 1e9:8.2f}"
+        print(f"{loop_name:25} {columns}{speedups}", flush=True)
 
 
 def main():
@@ -246,14 +232,13 @@ def main():
     parser.add_argument("--cases", nargs="+", default=GPU_CASES if HAS_CUDA else CPU_CASES)
     parser.add_argument("--rounds", type=int, default=3, help="the number of measurements of each loop")
     parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="another checkout of this repository")
+    parser.add_argument("--loops", nargs="+", choices=list(LOOPS), default=list(LOOPS))
     arguments = parser.parse_args()
-    loops = LOOPS
+    loops = {name: loop for name, loop in LOOPS.items() if name in (*arguments.loops, REFERENCE_LOOP)}
     if arguments.baseline:
         if not (arguments.baseline / "darface_plugin").is_dir():
             parser.error(f"--baseline {arguments.baseline} has no darface_plugin directory")
-        loops = {name: LOOPS[name] for name in BASELINE_LOOP_NAMES}
-        for name in BASELINE_LOOP_NAMES:
-            loops[f"{name}, baseline"] = LOOPS[name]._replace(checkout=arguments.baseline.resolve())
+        loops["baseline"] = LOOPS[REFERENCE_LOOP]._replace(checkout=arguments.baseline.resolve())
     hardware = torch.cuda.get_device_name() if HAS_CUDA else f"{torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {hardware}")
 
@@ -269,10 +254,7 @@ def main():
             populate_compile_cache(stack, workspace, configs)
         for case, config in zip(arguments.cases, configs):
             results = measure_case(stack, workspace, loops, config, arguments.rounds)
-            if arguments.baseline:
-                print_baseline_results(case, results)
-            else:
-                print_results(case, config["batch_size"], results)
+            print_results(case, config["batch_size"], results)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ def example_files(tmp_path_factory, fitted_network):
     shutil.copytree(directory / "faces", directory / "people")
     start_frames = np.arange(IDENTITY_COUNT) // 8 * 100  # Five groups of eight concurrent tracks.
     write_tracks(directory / "tracks", labels, images, start_frames, np.full(len(labels), 12))
+    shutil.copy(MINI_HOST / "train_v2.py", directory)
     torch.save(fitted_network.state_dict(), directory / "model.pt")
     for name in ("model", "old", "new"):
         trace_module(Recognizer(), directory / f"{name}.onnx")
@@ -79,7 +80,6 @@ def make_namespace(network):
         "loader": built_in_loader(STEP_COUNT, batch_size=10),
         "my_module": Recognizer(),
         "config": EasyDict(),
-        "source": (MINI_HOST / "train_v2.py").read_text(),
     }
 
 
