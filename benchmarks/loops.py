@@ -53,7 +53,7 @@ LOOPS = {
     "ARoFace": Loop("aroface", "run train_v2.py"),
     "three lines": Loop("host", "run patched.py"),
     "train, off": Loop("host", "train --set darface.recipe=off --set darface.tune=True"),
-    "train, gradient search": Loop("host", "train --set darface.search=True"),
+    "train, 4 candidates": Loop("host", "train --set darface.search=False --set darface.search_candidates=4"),
     "train": Loop("host", "train"),
 }
 if HAS_CUDA:

@@ -14,9 +14,7 @@ from darface_plugin.method import camera
 from darface_plugin.method.normalization import FACE_SIZE, MEAN_VALIDATOR, STD_VALIDATOR, Channels, Normalization
 from darface_plugin.method.splitter import BatchSplitter
 
-_GRADIENT_SEARCH = {"search": True, "search_candidates": 1}
 _PAPER: dict[str, Any] = {
-    **_GRADIENT_SEARCH,
     "ratios": (0.75, 0.15, 0.10),
     "quality_probability": 0.2,
     "quality_side": None,
@@ -42,9 +40,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "off": {**_NO_VIEWS, "quality_probability": 0.0, "tune": False},
 }
 
-SEARCH_SETTINGS = frozenset({"search", "search_steps", "search_candidates"})
 EARLIER_DEFAULTS: dict[str, Any] = {
-    **_GRADIENT_SEARCH,
+    "search_candidates": 1,
     "global_rotation": True,
     "global_scale": True,
     "global_shift": True,
@@ -94,8 +91,7 @@ class DArFaceConfig:
         quality_probability: The probability of each of the crop, the resolution loss and the photometric jitter.
         quality_side: The smallest side of that resolution loss, in pixels. None selects the paper's distribution.
         quality_on_views: Whether the quality augmentations are also applied to the views.
-        search: Whether the search takes gradient steps. If False, each step takes a random direction. Giving `search`
-            or `search_steps` selects the paper's search: `search` then defaults to True, and `search_candidates` to 1.
+        search: Whether the search takes gradient steps. If False, each step takes a random direction.
         search_candidates: The number of random views of each image, of which the search keeps the hardest. Any
             gradient steps start from that one.
         search_during_ramp: If False, directions are random until the ramp ends. It needs `curriculum="steps"`.
@@ -144,8 +140,8 @@ class DArFaceConfig:
     quality_probability: float = 0.3
     quality_side: float | None = 12
     quality_on_views: bool = False
-    search: bool = False
-    search_candidates: int = 4
+    search: bool = True
+    search_candidates: int = 1
     search_during_ramp: bool = True
     search_steps: int = 1
     global_spread: float = 0.05
@@ -190,8 +186,6 @@ class DArFaceConfig:
             check_setting(name, value)
 
         values = {**RECIPES[explicit.get("recipe", "darface")], **explicit}
-        if "search" in explicit or "search_steps" in explicit:
-            values = {**_GRADIENT_SEARCH, **values}
         delays_search = not values.get("search_during_ramp", True)
         if "ramp" in values or delays_search:
             values.setdefault("curriculum", "steps")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import copy
-import dataclasses
 import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 
 from darface_plugin._utils import distributed
 from darface_plugin.errors import DArFaceError, make_input_error
-from darface_plugin.method.config import SEARCH_SETTINGS
 from darface_plugin.method.deformer import AdversarialDeformer
 from darface_plugin.method.normalization import check_pixel_range
 from darface_plugin.method.search import check_autograd
@@ -75,7 +73,6 @@ class DArFace:
         self._step: int | None = None
         self._metrics: dict[str, Tensor] = {}
         self._has_loaded_state = False
-        self._uses_earlier_search = False
 
         if anchor is None and options.init_from:
             from darface_plugin.models.weights import load_weights  # Deferred: it imports OpenCV.
@@ -277,7 +274,6 @@ class DArFace:
             "curriculum": self._curriculum.state_dict(),
             "embedding_index": self._selector.index,
             "is_head_trained": self._anchoring.is_head_trained if self._anchoring else None,
-            "uses_earlier_search": self._uses_earlier_search,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -312,8 +308,6 @@ class DArFace:
             self.detach()
 
     def _restore_state(self, state: Mapping[str, Any]) -> None:
-        if state.get("uses_earlier_search", True):
-            self._use_earlier_search()
         if "curriculum" in state:
             self._curriculum.load_state_dict(state["curriculum"])
         if state.get("embedding_index") is not None:
@@ -331,18 +325,9 @@ class DArFace:
             self._restore_state(metadata[METADATA_KEY])
             if self.index is not None:  # The loop returns to an earlier step, as a learning rate finder does.
                 self.step = metadata[METADATA_KEY]["step"]
-        elif "version" in metadata and self.step > 0:
+        elif "version" in metadata and "curriculum" not in self.config.explicit_settings and self.step > 0:
             # torch's own metadata is intact and ours is absent, so an earlier release or the plain host saved it.
-            self._use_earlier_search()
-            if "curriculum" not in self.config.explicit_settings:
-                self._use_step_ramp("the loaded head has no curriculum state")
-
-    def _use_earlier_search(self) -> None:
-        """Continue a run of release 0.3.2 or earlier with that release's default, one gradient step."""
-        self._uses_earlier_search = True
-        if not self.config.explicit_settings.keys() & SEARCH_SETTINGS:
-            self.config = dataclasses.replace(self.config, search=True)
-            self.deformer.configure(self.config)
+            self._use_step_ramp("the loaded head has no curriculum state")
 
     def _use_step_ramp(self, reason: str) -> None:
         if self._curriculum.follows_progress and self._rank == 0:

@@ -45,7 +45,9 @@ def compute_view_loss():
 
 
 @pytest.mark.parametrize("is_local", [False, True], ids=["global", "local"])
-@pytest.mark.parametrize("settings", [{}, {"search": True}, {"resolution": None}, {"recipe": "paper"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"search": False, "search_candidates": 4}, {"resolution": None}, {"recipe": "paper"}], ids=str
+)
 def test_searched_views_have_higher_loss_than_random_views(compute_view_loss, settings, is_local):
     search_config = DArFaceConfig(**settings)
     random_config = dataclasses.replace(search_config, search=False, search_candidates=1)

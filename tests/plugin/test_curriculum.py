@@ -180,25 +180,10 @@ def test_three_line_run_of_an_earlier_release_keeps_the_step_ramp():
     original.darface.detach()  # Earlier releases stored nothing in the head's state dict.
     resumed = Trainer()
     resumed.load_checkpoint_of(original)
-    original.darface = DArFace.attach(original.network, original.head, {"curriculum": "steps", "search": True})
+    original.darface = DArFace.attach(original.network, original.head, {"curriculum": "steps"})
     original.train_steps(2)
     resumed.train_steps(2)
     assert torch.equal(resumed.head.weight, original.head.weight)
-
-
-def test_three_line_run_of_an_earlier_release_keeps_its_gradient_search_over_several_resumes():
-    original = Trainer(settings={"search": True})
-    original.train_steps(10)
-    head_state = original.head.state_dict()
-    del head_state._metadata[""]["darface"]["uses_earlier_search"]
-    resumed = Trainer()
-    resumed.network.load_state_dict(original.network.state_dict())
-    resumed.head.load_state_dict(head_state)
-    resumed_again = Trainer()
-    resumed_again.load_checkpoint_of(resumed)
-    for trainer in (original, resumed_again):
-        trainer.train_steps(2)
-    assert torch.equal(resumed_again.head.weight, original.head.weight)
 
 
 def test_strength_reaches_one_although_mixup_limits_the_accuracy():

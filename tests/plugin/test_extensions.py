@@ -56,7 +56,9 @@ def test_deformation_is_searched(search, is_local):
 
 @pytest.mark.parametrize("deformation_class", [NumpyBrightness, DetachedBrightness])
 def test_deformation_without_a_gradient_is_searched_by_candidates_and_lets_the_warps_be_searched(deformation_class):
-    _, parameters = search_brightest_views({"search_candidates": 8}, extra_deformations=[deformation_class()])
+    _, parameters = search_brightest_views(
+        {"search": False, "search_candidates": 8}, extra_deformations=[deformation_class()]
+    )
     assert parameters["offset"].mean() > 0.12
     _, parameters = search_brightest_views({"search": True}, extra_deformations=[deformation_class()])
     _, expected = search_brightest_views({"search": True}, extra_deformations=[Brightness()])

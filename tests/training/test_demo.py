@@ -152,14 +152,20 @@ def test_a_preview_has_a_column_for_each_image_and_a_row_for_each_view(faces_dir
         run_darface("preview", *files, "--out", files[0])
 
 
-@pytest.mark.parametrize("recipe", ["darface", "paper"])
+@pytest.mark.parametrize("settings", [("search=False", "search_candidates=4"), ("recipe=paper",)], ids=str)
 @pytest.mark.parametrize("suffix", [".pt", ".onnx"])
-def test_a_preview_with_a_model_shows_searched_views_that_are_harder(faces_directory, tmp_path, recipe, suffix):
+def test_a_preview_with_a_model_shows_searched_views_that_are_harder(faces_directory, tmp_path, settings, suffix):
     torch.manual_seed(0)
     torch.save(SmallNet().state_dict(), tmp_path / "model.pt")
     if suffix == ".onnx":
         run_darface("export", tmp_path / "model.pt", tmp_path / "model.onnx")
-    options = "--model", tmp_path / f"model{suffix}", "--set", f"recipe={recipe}", "--out", tmp_path / "sheet.png"
+    options = (
+        "--model",
+        tmp_path / f"model{suffix}",
+        *(f"--set={item}" for item in settings),
+        "--out",
+        tmp_path / "sheet.png",
+    )
     output = run_darface("preview", faces_directory / "train", *options)
     cosines = {name: float(value) for name, value in re.findall(r"image \((.*)\): (.*)", output)}
     assert list(cosines) == ["global, random", "global, searched", "local, random", "local, searched"]

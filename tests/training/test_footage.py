@@ -170,7 +170,7 @@ def test_preview_shows_the_damage_above_the_footage(photos, tracks, tmp_path):
     assert "side=(9, 10)" in output
     sheet = read_image(tmp_path / "p.png", None)
     assert len(sheet) == 3 * 116
-    np.testing.assert_array_equal(sheet[234:346, 76:188], make_frames()[0])
+    np.testing.assert_array_equal(sheet[232:344, 48:160], make_frames()[0])
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=12), st.integers(1, 12), st.integers(0, 99))

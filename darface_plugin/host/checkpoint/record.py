@@ -54,7 +54,7 @@ FORMAT_1_DEFAULTS: dict[str, Any] = {
     "darface.camera_views": 0,
     "darface.camera_clean": 0,
     "darface.curriculum": "steps",
-    **{f"darface.{name}": value for name, value in EARLIER_DEFAULTS.items() if name != "search"},
+    **{f"darface.{name}": value for name, value in EARLIER_DEFAULTS.items()},
     **dict.fromkeys(EXTENSION_KEYS),
 }
 """For each setting that was added after format 1, the value that reproduces the behaviour without it."""
